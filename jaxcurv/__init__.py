@@ -1,0 +1,1 @@
+"""Curvature for any JAX loss function, as pure functions that jit."""

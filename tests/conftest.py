@@ -1,0 +1,21 @@
+import pathlib
+
+import jax
+import numpy as np
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+# The suite compiles thousands of tiny programs and runs each once.
+jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def reference():
+    """Opens one of the files of other libraries' results in tests/data."""
+    return lambda name: dict(np.load(pathlib.Path(__file__).parent / "data" / f"{name}.npz"))
