@@ -60,12 +60,12 @@ def multiplier(schedule: str, steps: int) -> optax.Schedule:
         return lambda step: 1.0
     if schedule != "decay":
         raise ValueError(f"Unknown schedule {schedule!r}. The schedules are: constant, decay.")
-    warmup = max(1, steps // 20)
+    warmup = steps // 20 + 1
 
     def decay(step: Any) -> Any:
         # Python integers stay off the device, for callers that evaluate this outside `jit`.
         minimum = min if isinstance(step, int) else jnp.minimum
-        return minimum((step + 1) / warmup, (steps - step) / max(1, steps - warmup))
+        return minimum((step + 1) / warmup, (steps - step) / (steps - warmup + 1))
 
     return decay
 
@@ -103,8 +103,9 @@ class Feed(NamedTuple):
 
 
 def _feed(task: Task, examples: int, seed: int) -> Feed:
+    """Shuffles anew for each epoch. The order's length has a floor so that shapes rarely vary."""
     rng, size = np.random.default_rng(seed), len(task.train[0])
-    epochs = [rng.permutation(size) for _ in range(math.ceil(examples / size))]
+    epochs = [rng.permutation(size) for _ in range(math.ceil(max(examples, 2**21) / size))]
     return Feed(task.train, jnp.asarray(np.concatenate(epochs), jnp.int32))
 
 
@@ -123,18 +124,51 @@ def _working_bytes(compiled: jax.stages.Compiled) -> int:
 
 
 def _optax_trainer(
-    loss_fn: LossFn, tx: optax.GradientTransformation, params: Params, feed: Feed, batch_size: int
+    loss_fn: LossFn,
+    build: Callable[..., optax.GradientTransformation],
+    numbers: dict[str, float],
+    params: Params,
+    feed: Feed,
+    batch_size: int,
 ) -> Trainer:
-    def step(params: Params, state: Any, feed: Feed, i: Array) -> tuple[Params, Any]:
+    """`build(**numbers)` gives the optimizer; a compilation cache serves all `numbers` at once."""
+
+    def step(params: Params, state: Any, feed: Feed, numbers: Any, i: Array) -> tuple[Params, Any]:
         batch = feed.batch(i, batch_size)
         grads = jax.grad(loss_fn)(params, *batch)
-        updates, state = tx.update(grads, state, params, loss_args=batch)
+        updates, state = build(**numbers).update(grads, state, params, loss_args=batch)
         return optax.apply_updates(params, updates), state
 
     # Leaves that share a buffer cannot be donated.
-    state = jax.tree.map(jnp.copy, jax.jit(tx.init)(params))
-    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, feed, 0).compile()
-    return Trainer(lambda i, *carry: compiled(*carry, feed, i), state, lambda: compiled)
+    state = jax.tree.map(jnp.copy, jax.jit(build(**numbers).init)(params))
+    fixed = feed, jax.device_put(numbers)
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, *fixed, 0).compile()
+    return Trainer(lambda i, *carry: compiled(*carry, *fixed, i), state, lambda: compiled)
+
+
+def _builder(
+    task: Task, optimizer: str | Factory, example: Batch, schedule: str, options: dict[str, Any]
+) -> tuple[LossFn, Callable[..., optax.GradientTransformation], dict[str, float]]:
+    """The loss, a function that builds the scheduled optimizer, and the numbers that it takes."""
+    if optimizer in ("adam", "muon"):
+        factory, loss_fn = adam if optimizer == "adam" else muon, task.loss_fn(optax)
+        numbers = {name: value for name, value in options.items() if isinstance(value, float)}
+        rest = {name: value for name, value in options.items() if name not in numbers}
+        make = functools.partial(factory, loss_fn, example, **rest)
+    else:
+        import jaxcurv
+
+        loss_fn = task.loss_fn(jaxcurv.losses)
+        factory = jaxcurv.kfac if optimizer == "jaxcurv" else optimizer
+        tx, numbers = factory(loss_fn, example_args=example, **options), {}
+
+        def make() -> optax.GradientTransformation:
+            return tx
+
+    def build(steps: int, **numbers: float) -> optax.GradientTransformation:
+        return optax.chain(make(**numbers), optax.scale_by_schedule(multiplier(schedule, steps)))
+
+    return loss_fn, build, numbers
 
 
 @functools.lru_cache(maxsize=4)
@@ -152,6 +186,23 @@ def _kfac_jax_optimizer(task: Task, adaptive: bool, **options: Any) -> Any:
         kfac_jax.register_softmax_cross_entropy_loss(logits, labels, weight=weight)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
+    class Convolution(kfac_jax.Conv2DTwoKroneckerFactored):
+        """The stock block's input factor as one matrix product, which a CPU runs much faster."""
+
+        def compute_inputs_stats(self, inputs: Array, weighting_array: None = None) -> Array:
+            layer = self._layer_tag_eq.params
+            patches = jax.lax.conv_general_dilated_patches(
+                inputs,
+                self.weights_spatial_shape,
+                layer["window_strides"],
+                layer["padding"],
+                dimension_numbers=layer["dimension_numbers"],
+            )
+            # Patches list the channel first, and kernels list it last.
+            rows = patches.reshape(-1, inputs.shape[-1], self.weights_spatial_size).mT
+            rows = rows.reshape(len(rows), -1)
+            return rows.T @ rows / len(rows)
+
     loss_fn = task.loss_fn(
         types.SimpleNamespace(
             sigmoid_binary_cross_entropy=sigmoid, softmax_cross_entropy_with_integer_labels=softmax
@@ -160,6 +211,7 @@ def _kfac_jax_optimizer(task: Task, adaptive: bool, **options: Any) -> Any:
     return kfac_jax.Optimizer(
         jax.value_and_grad(lambda params, batch: loss_fn(params, *batch)),
         l2_reg=0.0,
+        layer_tag_to_block_ctor={"conv2d": Convolution},
         use_adaptive_learning_rate=adaptive,
         use_adaptive_momentum=adaptive,
         use_adaptive_damping=adaptive,
@@ -207,9 +259,9 @@ def _kfac_jax_trainer(
         return optimizer.step(params, state, key, global_step_int=i, **source, **fixed)[:2]
 
     batch, key = _batch_and_key(feed, seed, 0, batch_size)
-    state = optimizer.init(params, key, batch)
+    state, spare = (optimizer.init(params, key, batch) for _ in range(2))
     # Six throwaway steps compile every variant: with and without curvature and damping updates.
-    carry = jax.tree.map(jnp.copy, (params, state))
+    carry = jax.tree.map(jnp.copy, params), spare
     for i in range(6):
         carry = jax.block_until_ready(step(i, *carry))
     largest = jax.jit(functools.partial(step, periods[1]), donate_argnums=(0, 1))
@@ -254,22 +306,16 @@ def run(
         raise ValueError(f"Unknown optimizer {optimizer!r}. Choose from: {', '.join(OPTIMIZERS)}.")
     params = task.init(jax.random.key(seed))
     feed = _feed(task, steps * batch_size, seed)
-    scale = multiplier(schedule, steps)
 
     start = time.perf_counter()
     if optimizer == "kfac-jax":
+        scale = multiplier(schedule, steps)
         trainer = _kfac_jax_trainer(task, params, feed, batch_size, scale, seed, **options)
     else:
-        if optimizer in ("adam", "muon"):
-            factory, loss_fn = adam if optimizer == "adam" else muon, task.loss_fn(optax)
-        else:
-            import jaxcurv
-
-            factory = jaxcurv.kfac if optimizer == "jaxcurv" else optimizer
-            loss_fn = task.loss_fn(jaxcurv.losses)
-        tx = factory(loss_fn, example_args=feed.batch(0, batch_size), **options)
-        tx = optax.chain(tx, optax.scale_by_schedule(scale))
-        trainer = _optax_trainer(loss_fn, tx, params, feed, batch_size)
+        example = feed.batch(0, batch_size)
+        loss_fn, build, numbers = _builder(task, optimizer, example, schedule, options)
+        numbers |= {"steps": steps}
+        trainer = _optax_trainer(loss_fn, build, numbers, params, feed, batch_size)
     compile_seconds = time.perf_counter() - start
 
     state = trainer.state
