@@ -304,6 +304,8 @@ def run(
     task = tasks.load(task) if isinstance(task, str) else task
     if isinstance(optimizer, str) and optimizer not in OPTIMIZERS:
         raise ValueError(f"Unknown optimizer {optimizer!r}. Choose from: {', '.join(OPTIMIZERS)}.")
+    if optimizer == "kfac-jax":
+        task = task.without_jaxcurv or task
     params = task.init(jax.random.key(seed))
     feed = _feed(task, steps * batch_size, seed)
 

@@ -35,6 +35,7 @@ class Task:
       train: inputs and targets, with examples on the leading axis.
       held_out: the same, shaped `(batches, examples, ...)`.
       binary: whether the targets are pixels, whose losses are summed, and not class labels.
+      without_jaxcurv: the same task for kfac-jax's environment, if `logits` needs jaxcurv.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Task:
     train: Batch
     held_out: Batch
     binary: bool = False
+    without_jaxcurv: "Task | None" = None
 
     def loss_fn(self, losses: Any) -> LossFn:
         """The loss, with its last line taken from `losses`: `optax` or `jaxcurv.losses`."""
@@ -109,6 +111,44 @@ def cnn(params: Params, x: Array) -> Array:
         )
         x = jax.nn.relu(_norm(layer, x, axis=(0, 1, 2)))
     return _dense(params["head"], x.mean((1, 2)))
+
+
+def init_gru(key: Array, width: int = 32, hidden: int = 128) -> Params:
+    """An embedding, one GRU layer with PyTorch's initialisation, and a linear head."""
+    embedding, head, *keys = jax.random.split(key, 6)
+    gates, bound = 3 * hidden, hidden**-0.5
+    shapes = {"w_ih": (width, gates), "w_hh": (hidden, gates), "b_ih": (gates,), "b_hh": (gates,)}
+    cell = {
+        name: jax.random.uniform(k, shape, minval=-bound, maxval=bound)
+        for k, (name, shape) in zip(keys, shapes.items(), strict=True)
+    }
+    return {
+        "embedding": jax.random.normal(embedding, (VOCABULARY, width)),
+        "gru": [{"forward": cell}],
+        "head": _init_dense(head, hidden, VOCABULARY),
+    }
+
+
+def gru(params: Params, tokens: Array) -> Array:
+    import jaxcurv.gru
+
+    return _dense(params["head"], jaxcurv.gru.apply(params["gru"], params["embedding"][tokens])[0])
+
+
+def plain_gru(params: Params, tokens: Array) -> Array:
+    """The same function as `gru`, without jaxcurv."""
+    cell = params["gru"][0]["forward"]
+
+    def step(h: Array, x: Array) -> tuple[Array, Array]:
+        xr, xz, xn = jnp.split(x, 3, -1)
+        hr, hz, hn = jnp.split(h @ cell["w_hh"] + cell["b_hh"], 3, -1)
+        candidate = jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn)
+        h = candidate + jax.nn.sigmoid(xz + hz) * (h - candidate)
+        return h, h
+
+    xs = params["embedding"][tokens] @ cell["w_ih"] + cell["b_ih"]
+    _, hs = jax.lax.scan(step, jnp.zeros((len(tokens), len(cell["w_hh"]))), xs.swapaxes(0, 1))
+    return _dense(params["head"], hs.swapaxes(0, 1))
 
 
 def init_transformer(key: Array, width: int = 64, depth: int = 2) -> Params:
@@ -186,7 +226,10 @@ def load(name: str, folder: pathlib.Path | str = fashion_mnist.DEFAULT_FOLDER) -
         files = _source_files()
         train = _windows([path for i, path in enumerate(files) if i % 10])
         held_out = _batches(_windows(files[::10]), count=16, size=32)
-        return Task(name, init_transformer, transformer, train, held_out)
+        if name == "transformer":
+            return Task(name, init_transformer, transformer, train, held_out)
+        plain = Task(name, init_gru, plain_gru, train, held_out)
+        return dataclasses.replace(plain, logits=gru, without_jaxcurv=plain)
     (x, y), (test_x, test_y) = (fashion_mnist.load(split, folder) for split in ("train", "test"))
     if name == "autoencoder":
         x, test_x = (jnp.asarray(a.reshape(len(a), -1)) for a in (x, test_x))

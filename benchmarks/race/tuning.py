@@ -139,7 +139,7 @@ class Tuner:
         return search(lambda s: self.loss(s, SCREEN), start, [n for n in AXES if n in start])
 
     def refine(self, start: Settings, horizon: float) -> Settings:
-        """Searches the batch size and learning rate again, since the horizon shifts their optima."""
+        """Searches batch size and learning rate again, since the horizon shifts their optima."""
         loss = functools.partial(self.loss, horizon=horizon)
         best = search(loss, start, ["batch_size"], directions=[1 if horizon > SCREEN else -1])
         return best if best.get("adaptive") else search(loss, best, ["learning_rate"])
