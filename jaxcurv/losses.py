@@ -1,0 +1,314 @@
+"""Losses that mark where the back-propagation of curvature starts.
+
+Those that optax has keep its signatures, values and gradients. None is reduced: take their mean,
+sum, masked or weighted sum as you like. Outside jaxcurv's transforms they are ordinary functions.
+
+>>> import jax.numpy as jnp, jaxcurv
+>>> jaxcurv.losses.squared_error(jnp.array([1.0, 3.0]), jnp.array([0.0, 1.0]))
+Array([1., 4.], dtype=float32)
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcurv import trees
+from jaxcurv.tracing.marks import Loss, Root, mark
+
+__all__ = [
+    "convex",
+    "gaussian_negative_log_likelihood",
+    "l2_loss",
+    "sigmoid_binary_cross_entropy",
+    "softmax_cross_entropy",
+    "softmax_cross_entropy_with_integer_labels",
+    "squared_error",
+]
+
+Axis = int | tuple[int, ...]
+
+_IDENTITY = Loss("identity_loss", jnp.ones_like)
+_REDUCTIONS: dict[str, Callable] = {"sum": jnp.sum, "mean": jnp.mean, "none": lambda x: x}
+
+
+def identity_loss(x: ArrayLike, reduction: str | int = "none") -> Array:
+    """Marks `x` as per-example losses of any kind, and returns it, its sum or its mean.
+
+    It has no distribution, so it serves `mode="empirical"` only.
+
+    Args:
+        x: Floating-point losses, with the examples on the leading axis.
+        reduction: "sum", "mean" or "none" in any letter case, or 0, 1 or 2 for them.
+
+    >>> import jax.numpy as jnp, jaxcurv
+    >>> jaxcurv.identity_loss(jnp.array([1.0, 3.0]), "mean")
+    Array(2., dtype=float32)
+    """
+    name = reduction.lower() if isinstance(reduction, str) else None
+    if isinstance(reduction, int | np.integer) and not isinstance(reduction, bool):
+        name = dict(enumerate(_REDUCTIONS)).get(int(reduction))
+    if name not in _REDUCTIONS:
+        raise TypeError(
+            f'reduction={reduction!r} is not known. Use "sum", "mean" or "none", or 0, 1 or 2.'
+        )
+    is_number = trees.is_array(x) or isinstance(x, int | float | complex)
+    if not is_number or not jnp.issubdtype(jnp.result_type(x), jnp.floating):
+        found = jnp.result_type(x) if is_number else type(x).__name__
+        raise TypeError(f"x must be a floating-point array, not {found}. Convert it to one.")
+    x = jnp.asarray(x)
+    return _REDUCTIONS[name](mark(_IDENTITY, x, x[..., None]))
+
+
+def _categorical(name: str, expected: Callable[[Array, Array], Array]) -> Loss:
+    """Cross-entropy with labels that add up to `mass`, which scales its Fisher and Hessian."""
+
+    def gradient(logits: Array, labels: Array, mass: Array) -> Array:
+        return mass * jax.nn.softmax(logits) - expected(labels, logits) * (mass != 0)
+
+    def sample(key: Array, logits: Array, labels: Array, mass: Array) -> Array:
+        drawn = _one_hot(jax.random.categorical(key, logits), logits)
+        return jnp.sqrt(jnp.maximum(mass, 0)) * (jax.nn.softmax(logits) - drawn)
+
+    def root(logits: Array, labels: Array, mass: Array) -> Root:
+        # diag(p) - ppᵀ = S Sᵀ for S = diag(√p) - p √pᵀ.
+        p = jax.nn.softmax(logits)
+        scale = jnp.sqrt(jnp.maximum(mass, 0) * p)
+        return lambda z: scale * z - p * jnp.sum(scale * z, -1, keepdims=True)
+
+    return Loss(name, gradient, sample, root, root)
+
+
+def _one_hot(labels: Array, logits: Array) -> Array:
+    classes = logits.shape[-1]
+    return jax.nn.one_hot(labels.astype(jnp.int32) % classes, classes, dtype=logits.dtype)
+
+
+_SOFT_LABELS = _categorical("softmax_cross_entropy", lambda labels, logits: labels)
+_INTEGER_LABELS = _categorical("softmax_cross_entropy_with_integer_labels", _one_hot)
+
+
+def _classes_last(x: ArrayLike, shape: tuple[int, ...], axis: Axis | None) -> Array:
+    axes = np.arange(len(shape)) if axis is None else np.atleast_1d(axis)
+    x = jnp.moveaxis(jnp.broadcast_to(x, shape), axes.tolist(), range(-len(axes), 0))
+    lead = x.ndim - len(axes)
+    return x.reshape(*x.shape[:lead], math.prod(x.shape[lead:]))
+
+
+def _allowed_logits(
+    logits: ArrayLike, shape: tuple[int, ...], axis: Axis | None, where: ArrayLike | None
+) -> tuple[Array, Array]:
+    """Logits with the classes last and `-inf` outside `where`, and that mask."""
+    logits = _classes_last(logits, shape, axis)
+    if where is None:
+        return logits, jnp.ones(logits.shape, bool)
+    if jnp.ndim(where) != len(shape) and axis is not None:
+        where = jnp.expand_dims(where, axis)
+    allowed = _classes_last(where, shape, axis).astype(bool)
+    # A row with no class at all has no mass; zeros keep its softmax finite.
+    blank = jnp.where(allowed.any(-1, keepdims=True), -jnp.inf, 0).astype(logits.dtype)
+    return jnp.where(allowed, logits, blank), allowed
+
+
+def softmax_cross_entropy(
+    logits: ArrayLike, labels: ArrayLike, axis: Axis | None = -1, where: ArrayLike | None = None
+) -> Array:
+    """`-Σ labels · log softmax(logits)` over `axis`, and over the classes that `where` allows.
+
+    Labels that sum to `m` scale the curvature by `m`, so a row of zeros has none.
+    """
+    values = optax.softmax_cross_entropy(logits, labels, axis, where)
+    shape = jnp.broadcast_shapes(jnp.shape(logits), jnp.shape(labels))
+    logits, allowed = _allowed_logits(logits, shape, axis, where)
+    dtype = jnp.promote_types(logits.dtype, jnp.float32)
+    labels = jnp.where(allowed, _classes_last(labels, shape, axis).astype(dtype), 0)
+    return mark(_SOFT_LABELS, jnp.asarray(values), logits, labels, labels.sum(-1, keepdims=True))
+
+
+def softmax_cross_entropy_with_integer_labels(
+    logits: ArrayLike, labels: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None
+) -> Array:
+    """`-log softmax(logits)[labels]`, with the classes that `where` allows along `axis`."""
+    values = optax.softmax_cross_entropy_with_integer_labels(logits, labels, axis, where)
+    logits, allowed = _allowed_logits(logits, jnp.shape(logits), axis, where)
+    logits = jnp.broadcast_to(logits, (*values.shape, logits.shape[-1]))
+    mass = jnp.broadcast_to(allowed.any(-1), values.shape)[..., None].astype(logits.dtype)
+    return mark(_INTEGER_LABELS, values, logits, jnp.broadcast_to(labels, values.shape), mass)
+
+
+def _bernoulli_sample(key: Array, logits: Array, labels: Array) -> Array:
+    p = jax.nn.sigmoid(logits)
+    return p - jax.random.bernoulli(key, p).astype(p.dtype)
+
+
+def _bernoulli_root(logits: Array, labels: Array) -> Root:
+    deviation = jnp.sqrt(jax.nn.sigmoid(logits) * jax.nn.sigmoid(-logits))
+    return lambda z: deviation * z
+
+
+_BERNOULLI = Loss(
+    "sigmoid_binary_cross_entropy",
+    lambda logits, labels: jax.nn.sigmoid(logits) - labels.astype(logits.dtype),
+    _bernoulli_sample,
+    _bernoulli_root,
+    _bernoulli_root,
+)
+
+
+def _mark_elementwise(loss: Loss, values: Array, *operands: ArrayLike) -> Array:
+    return mark(loss, values, *(jnp.broadcast_to(x, values.shape)[..., None] for x in operands))
+
+
+def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """`-labels · log σ(logits) - (1 - labels) · log σ(-logits)`, element by element."""
+    values = optax.sigmoid_binary_cross_entropy(logits, labels)
+    return _mark_elementwise(_BERNOULLI, values, logits, labels)
+
+
+def _quadratic(name: str, precision: float) -> Loss:
+    """`precision · r² / 2` of a residual `r`: a Gaussian of variance `1 / precision`."""
+
+    def root(residual: Array) -> Root:
+        return lambda z: math.sqrt(precision) * z
+
+    def sample(key: Array, residual: Array) -> Array:
+        return root(residual)(jax.random.normal(key, residual.shape, residual.dtype))
+
+    return Loss(name, lambda residual: precision * residual, sample, root, root)
+
+
+_SQUARED_ERROR, _L2 = _quadratic("squared_error", 2.0), _quadratic("l2_loss", 1.0)
+
+
+def _residual(predictions: ArrayLike, targets: ArrayLike | None) -> Array:
+    # Marking the residual keeps the curvature right when the targets have parameters too.
+    return jnp.asarray(predictions) if targets is None else jnp.subtract(predictions, targets)
+
+
+def squared_error(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
+    """`(predictions - targets)²`, element by element: a Gaussian of variance ½."""
+    values = jnp.asarray(optax.squared_error(predictions, targets))
+    return _mark_elementwise(_SQUARED_ERROR, values, _residual(predictions, targets))
+
+
+def l2_loss(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
+    """`(predictions - targets)² / 2`, element by element: a Gaussian of variance 1."""
+    values = optax.l2_loss(predictions, targets)
+    return _mark_elementwise(_L2, values, _residual(predictions, targets))
+
+
+def _gaussian_gradient(outputs: Array, standardized: Array | None = None) -> Array:
+    inverse_deviation = jnp.exp(-outputs[..., 1] / 2)
+    z = outputs[..., 0] * inverse_deviation if standardized is None else standardized
+    return jnp.stack([z * inverse_deviation, (1 - z**2) / 2], -1)
+
+
+def _gaussian_sample(key: Array, outputs: Array) -> Array:
+    return _gaussian_gradient(outputs, jax.random.normal(key, outputs.shape[:-1], outputs.dtype))
+
+
+def _gaussian_root(outputs: Array) -> Root:
+    inverse_deviation = jnp.exp(-outputs[..., 1] / 2)
+    return lambda z: jnp.stack([z[..., 0] * inverse_deviation, z[..., 1] * math.sqrt(0.5)], -1)
+
+
+_GAUSSIAN = Loss(
+    "gaussian_negative_log_likelihood",
+    _gaussian_gradient,
+    _gaussian_sample,
+    _gaussian_root,
+    _gaussian_root,
+)
+
+
+def gaussian_negative_log_likelihood(
+    mean: ArrayLike, targets: ArrayLike, log_variance: ArrayLike
+) -> Array:
+    """`-log N(targets; mean, exp(log_variance))`, element by element.
+
+    `log_variance` is learned, and is broadcast to the shape of `mean`. The loss is convex only in
+    the Gaussian's natural parameters, so the Gauss-Newton modes take its Hessian there, where it
+    equals the Fisher.
+    """
+    if jnp.shape(mean) != jnp.shape(targets):
+        raise ValueError(
+            f"mean has shape {jnp.shape(mean)} and targets {jnp.shape(targets)}. Make them equal."
+        )
+    residual = _residual(mean, targets)
+    log_variance = jnp.broadcast_to(log_variance, residual.shape)
+    values = (residual**2 * jnp.exp(-log_variance) + log_variance + math.log(2 * math.pi)) / 2
+    return mark(_GAUSSIAN, values, jnp.stack([residual, log_variance], -1))
+
+
+def convex(
+    loss: Callable[..., Array], *, sampler: Callable[[Array, Array], Array] | None = None
+) -> Callable[..., Array]:
+    """Marks your own convex loss of the model's output.
+
+    The result serves the modes "empirical", "curvature_prop_GGN" and "exact_GGN", whose Hessian
+    comes from autodiff; a negative eigenvalue of it counts as zero.
+
+    Args:
+        loss: `loss(outputs, *targets)` gives unreduced losses whose shape is that of the leading
+            axes of `outputs`, each depending on its own outputs only. Pass it every array that it
+            needs, instead of closing over them.
+        sampler: `sampler(key, outputs)` draws the first target from the distribution of which
+            `loss` is the negative log-likelihood. With it, mode "gradients" works too.
+
+    >>> import jax.numpy as jnp, jaxcurv, optax
+    >>> huber = jaxcurv.losses.convex(optax.huber_loss)
+    >>> huber(jnp.array([0.5, 3.0]), jnp.zeros(2), delta=1.0)
+    Array([0.125, 2.5  ], dtype=float32)
+    """
+
+    @functools.wraps(loss)
+    def marked(outputs: ArrayLike, *args: Any, **kwargs: Any) -> Array:
+        outputs = jnp.asarray(outputs)
+        values = jnp.asarray(loss(outputs, *args, **kwargs))
+        if values.shape != outputs.shape[: values.ndim]:
+            raise ValueError(
+                f"The loss has shape {values.shape}, which is not that of the leading axes of its "
+                f"outputs, {outputs.shape}. Return one loss for each example or element."
+            )
+        targets, with_targets = trees.select((args, kwargs), trees.is_array)
+        shape = outputs.shape
+
+        def total(flat: Array, *targets: Array) -> Array:
+            args, kwargs = with_targets(targets)
+            return jnp.sum(loss(flat.reshape(shape), *args, **kwargs))
+
+        draw = sampler and (lambda key, flat: sampler(key, flat.reshape(shape)))
+        flat = outputs.reshape(*values.shape, math.prod(shape[values.ndim :]))
+        kind = _by_autodiff(jax.grad(total), draw, flat.ndim)
+        return mark(kind, values, flat, *map(jnp.asarray, targets))
+
+    return marked
+
+
+def _by_autodiff(gradient: Callable, draw: Callable | None, ndim: int) -> Loss:
+    def mapped(f: Callable, outputs: Array) -> Callable:
+        return functools.reduce(lambda f, _: jax.vmap(f), range(outputs.ndim - ndim), f)
+
+    def gradients(outputs: Array, *targets: Array) -> Array:
+        return mapped(gradient, outputs)(outputs, *targets)
+
+    def sample(key: Array, outputs: Array, _: Array, *others: Array) -> Array:
+        assert draw is not None
+        keys = jax.random.split(key, outputs.shape[: outputs.ndim - ndim])
+        return gradients(outputs, mapped(draw, outputs)(keys, outputs), *others)
+
+    def root(outputs: Array, *targets: Array) -> Root:
+        _, product = jax.vjp(lambda x: gradients(x, *targets), outputs)
+        units = jnp.eye(outputs.shape[-1], dtype=outputs.dtype)
+        hessian = jax.vmap(lambda e: product(jnp.zeros_like(outputs) + e)[0], out_axes=-1)(units)
+        values, vectors = jnp.linalg.eigh(hessian)
+        return lambda z: jnp.sum(vectors * (jnp.sqrt(jnp.maximum(values, 0)) * z)[..., None, :], -1)
+
+    return Loss("losses.convex", gradients, sample if draw else None, None, root)

@@ -1,0 +1,95 @@
+"""The estimator's options, which the optimizer and `describe` share, and their checks."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxcurv import modes, replicas, trees
+from jaxcurv.plan import Plan
+from jaxcurv.replicas import AxisName
+from jaxcurv.tracing.model import real_params, trace
+from jaxcurv.trees import PyTree
+
+MAX_FACTOR_SIZE = 4097
+
+
+def positive_integer(name: str, value: Any) -> int:
+    """`value` as an `int`, or an error about the option `name`."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(
+            f"{name} fixes shapes, so it cannot be traced. With optax.inject_hyperparams, list it "
+            "in static_args."
+        )
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"{name}={value!r} is out of range. Pass an integer of at least 1.")
+    return operator.index(value)
+
+
+def _choice(name: str, value: Any, known: tuple[str, str]) -> str:
+    if not isinstance(value, str) or value.lower() not in known:
+        raise ValueError(f'{name}={value!r} is not known. Use "{known[0]}" or "{known[1]}".')
+    return value.lower()
+
+
+@dataclasses.dataclass
+class Options:
+    """A loss function and how to estimate its curvature; `fisher_estimator` explains each field."""
+
+    loss_fn: Callable
+    mode: str = "gradients"
+    has_aux: bool = False
+    axis_name: AxisName = None
+    sharing: str = "expand"
+    rows: str = "live"
+    num_samples: int = 1
+    wrt: PyTree = None
+    allow_unused: bool = False
+    strict: bool = False
+    max_factor_size: int = MAX_FACTOR_SIZE
+
+    def __post_init__(self) -> None:
+        if not callable(self.loss_fn):
+            raise TypeError(
+                f"loss_fn is a {type(self.loss_fn).__name__}. Pass the function "
+                "loss_fn(params, *args) as the first argument."
+            )
+        self.kind = modes.find_mode(self.mode)
+        self.sharing = _choice("sharing", self.sharing, ("expand", "reduce"))
+        self.rows = _choice("rows", self.rows, ("live", "all"))
+        self.num_samples = positive_integer("num_samples", self.num_samples)
+        self.max_factor_size = positive_integer("max_factor_size", self.max_factor_size)
+
+    def selected(self, params: PyTree) -> list[str]:
+        """The names of the floating-point parameters that `wrt` selects."""
+        names = list(real_params(params))
+        if self.wrt is None:
+            return names
+        # As in optax, a model that is its own pytree may be callable and still be a mask.
+        is_function = callable(self.wrt) and all(map(callable, jax.tree.leaves(self.wrt)))
+        mask = self.wrt(params) if is_function else self.wrt
+        try:
+            flags = jax.tree.map(lambda m, x: jax.tree.map(lambda _: bool(m), x), mask, params)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                "wrt does not fit params. Pass a pytree of Python booleans with the structure of "
+                f"params or of a prefix of it, or a function that makes one. ({error})"
+            ) from None
+        chosen = trees.named_leaves(flags)
+        return [name for name in names if chosen[name]]
+
+    def plan(self, params: PyTree, args: Sequence, visible: Sequence[str] | None = None) -> Plan:
+        """Traces the loss and assigns blocks to the selected parameters among those `visible`."""
+        unbound = replicas.unbound_axes(self.axis_name)
+        model = trace(self.loss_fn, params, args, self.has_aux, unbound)
+        names = [name for name in self.selected(params) if visible is None or name in visible]
+        plan = Plan(model, names, self.allow_unused)
+        if self.strict and (reasons := plan.fallbacks(self.max_factor_size)):
+            lines = [f"{name}: {reason}" for name, reason in reasons.items()]
+            raise ValueError(
+                f"strict=True, and these parameters fall back:{trees.listing(lines)}"
+                "Rewrite those layers, leave them out with wrt, or pass strict=False."
+            )
+        return plan

@@ -1,0 +1,249 @@
+"""Sends a mode's cotangents back through the tapped model, and sums what the taps catch."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcurv import linalg, modes, replicas
+from jaxcurv.blocks.linear import Linear, Rows, pick, sum_inputs, summarize, summary_shapes
+from jaxcurv.layout import Statistics
+from jaxcurv.options import Options
+from jaxcurv.plan import Plan
+from jaxcurv.sharding import replicated
+from jaxcurv.tapping import Tapped
+from jaxcurv.tracing.linearity import check_linear_rules
+from jaxcurv.tracing.program import lengths
+from jaxcurv.trees import PyTree
+
+# A probed diagonal takes this many passes over separate groups of examples, at most.
+MAX_PROBES = 32
+
+
+def sum_over(count: int, f: Callable[[Any], PyTree]) -> PyTree:
+    """`f(0) + ... + f(count - 1)`, with `f` compiled once."""
+    if count == 1:
+        return f(0)
+    f = jax.jit(f)
+    zeros = jax.tree.map(jnp.zeros_like, f(jnp.int32(0)))
+
+    def add(total: PyTree, index: Array) -> tuple[PyTree, None]:
+        return jax.tree.map(jnp.add, total, f(index)), None
+
+    return lax.scan(add, zeros, jnp.arange(count, dtype=jnp.int32))[0]
+
+
+class Passes:
+    """One forward pass of this replica's batch, ready to be pulled back."""
+
+    def __init__(
+        self, options: Options, plan: Plan, key: Array | None, by_example: bool = False
+    ) -> None:
+        self.options, self.plan, self.mode = options, plan, options.kind
+        model, axis_name = plan.model, options.axis_name
+        modes.check_marks(self.mode, model.marks)
+        modes.check_key(self.mode, key)
+        check_linear_rules(model)
+        self.count = modes.count_passes(self.mode, model.marks, options.num_samples)
+        by_example = by_example or options.sharing == "reduce"
+        self.tapped = Tapped(plan, options.max_factor_size, options.rows == "all", by_example)
+
+        def zeros(shape: tuple, dtype: Any) -> Array:
+            return replicas.vary(jnp.zeros(shape, dtype), axis_name)
+
+        def forward(params: dict, sinks: list) -> tuple[list, list]:
+            return model.outputs(params, self.tapped, zip(self.tapped.stacked, sinks, strict=True))
+
+        self.weights = lax.stop_gradient(model.weights(zeros))
+        self.outputs, self._pullback, targets = jax.vjp(
+            forward, model.param_values, self.tapped.sinks(zeros), has_aux=True
+        )
+        if self.mode.random and axis_name is not None:
+            key = jax.random.fold_in(key, replicas.replica_index(axis_name))  # type: ignore[arg-type]
+        self.directions = modes.directions(self.mode, model.marks, self.outputs, targets, key)
+
+    def pull_back(self, seeds: list[Array]) -> tuple[dict[str, Array], dict]:
+        """The cotangents of the parameters, and of each use's sink."""
+        pairs = zip(seeds, self.outputs, strict=True)
+        params, sinks = self._pullback([jnp.zeros_like(y) + x.astype(y.dtype) for x, y in pairs])
+        return params, dict(zip(self.tapped.stacked, sinks, strict=True))
+
+    def per_example(self, values: Callable[[int, Array], Array], seeds: list[Array]) -> list[Array]:
+        """`seeds` times `values(mark's number, examples' numbers over all replicas)`."""
+        replica = replicas.replica_index(self.options.axis_name)
+        scaled = []
+        for number, (mark, seed) in enumerate(zip(self.plan.model.marks, seeds, strict=True)):
+            examples = replica * mark.examples + jnp.arange(mark.examples)
+            scaled.append(seed * modes.along_examples(mark, values(number, examples), seed.ndim))
+        return scaled
+
+    def seeds(self, index: Any) -> list[Array]:
+        """`√w · s` of one pass, scaled so that the passes' outer products add."""
+        share = 1 / math.sqrt(self.count) if self.mode.random else 1
+        pairs = zip(self.weights, self.directions(index), strict=True)
+        seeds = [modes.weigh(share * modes.root_weight(w), s) for w, s in pairs]
+        # Batch norm cancels what all examples send alike; signs turn that into independent noise.
+        return self.per_example(modes.signs, seeds) if self.mode.exact else seeds
+
+    def params_stats(self) -> dict[str, Array]:
+        """`w · s`, over all passes, carried to the parameters."""
+        share = 1 / self.count if self.mode.random else 1
+        pairs = zip(self.weights, sum_over(self.count, self.directions), strict=True)
+        return self.pull_back([modes.weigh(w, share * s) for w, s in pairs])[0]
+
+    def statistics(self) -> Statistics:
+        """This replica's sums, for every block."""
+
+        def one_pass(index: Any) -> Statistics:
+            seeds = self.seeds(index)
+            params, sinks = self.pull_back(seeds)
+            return self._blocks(sinks) | self.diagonals(seeds, params, sinks)
+
+        if self.count == 1:
+            return one_pass(0)
+
+        def without_inputs(index: Array) -> tuple[Statistics, list[Array]]:
+            sums = {
+                name: {field: x for field, x in block.items() if field[0] in "gd"}
+                for name, block in one_pass(index).items()
+            }
+            mix = jax.random.normal(jax.random.fold_in(jax.random.key(0), index), (), jnp.float32)
+            return sums, [mix * seed for seed in self.seeds(index)]
+
+        # A random mixture of the passes reaches exactly the rows that any one of them does.
+        sums, mixture = sum_over(self.count, without_inputs)
+        inputs = self._blocks(self.pull_back(mixture)[1])
+        return {name: inputs.get(name, {}) | block for name, block in sums.items()}
+
+    def _blocks(self, sinks: dict) -> Statistics:
+        blocks = {}
+        for block, terms in self.plan.kronecker.items():
+            sums = self._term(terms.direct, sinks)
+            if terms.transposed:
+                other = self._term(terms.transposed, sinks)
+                sums |= {f"{field}_transposed": x for field, x in other.items()}
+            blocks[block.name] = sums
+        return blocks
+
+    def _term(self, uses: list[Linear], sinks: dict) -> dict[str, Array]:
+        combine = self._reduce if self.options.sharing == "reduce" else self._expand
+        return replicated(functools.partial(combine, uses))([sinks[use.tap] for use in uses])
+
+    def _expand(self, uses: list[Linear], caught: list) -> dict[str, Array]:
+        parts = []
+        for use, sums in zip(uses, caught, strict=True):
+            if isinstance(sums, Rows):
+                rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), _by_step(use, sums))
+                parts.append(summarize(use.tap, rows, self.options.max_factor_size))
+            else:
+                depth = len(use.tap.scans) + 1
+                flat = {field: x.reshape(-1, *x.shape[depth:]) for field, x in sums.items()}
+                parts.append({field: pick(x, use.picks, 0) for field, x in flat.items()})
+        return {field: functools.reduce(linalg.add, [p[field] for p in parts]) for field in parts[0]}
+
+    def _reduce(self, uses: list[Linear], caught: list[Rows]) -> dict[str, Array]:
+        totals = []
+        for use, rows in zip(uses, caught, strict=True):
+            rows = self.by_example(use, rows)
+            a = jax.vmap(functools.partial(sum_inputs, use.tap))(rows)
+            totals.append((a, rows.g.sum(1), rows.live.sum(1)))
+        a, g, count = map(sum, zip(*totals, strict=True))
+        cap, lookup = self.options.max_factor_size, all(use.tap.lookup for use in uses)
+        return {
+            "a": linalg.gram(linalg.ratio(a, count), a.shape[-1] <= cap and not lookup),
+            "rows": jnp.sum(count > 0, (0, 2), dtype=g.dtype),
+            "g": linalg.gram(g, g.shape[-1] <= cap),
+        }
+
+    def by_example(self, use: Linear, rows: Rows) -> Rows:
+        """A use's rows as `(examples, rows of one example, stack, features)`."""
+        place = self.plan.row_examples(use)
+        if place is None:
+            raise ValueError(
+                f"The rows that {use.region.name} multiplies cannot be matched to examples, as "
+                'sharing="reduce" and corrected eigenvalues need. Use plain factors with '
+                'sharing="expand", or leave it out with wrt.'
+            )
+
+        def regroup(x: Array) -> Array:
+            x = x.reshape(-1, place.number, place.inner, *x.shape[2:]).swapaxes(0, 1)
+            x = x.reshape(place.number, -1, *x.shape[3:])
+            return jnp.pad(x, [(0, self.plan.examples - place.number), *[(0, 0)] * 3])
+
+        return jax.tree.map(regroup, _by_step(use, rows))
+
+    def diagonals(self, seeds: list[Array], params: dict[str, Array], sinks: dict) -> Statistics:
+        """One pass's share of each diagonal block: the examples' gradients, squared."""
+        diagonals = self._probe(seeds, params) if self.plan.probed else {}
+        for name, uses in self.plan.elementwise.items():
+            node = self.plan.model.params[name]
+
+            def squares(caught: list[Array], uses: list = uses, size: int = node.size) -> Array:
+                pairs = zip(uses, caught, strict=True)
+                return jnp.sum(sum(use.scatter(x, size) for use, x in pairs) ** 2, 0)
+
+            caught = [sinks[use].astype(self.tapped.dtype(name)) for use in uses]
+            diagonals[name] = replicated(squares)(caught).reshape(node.shape)
+        return {name: {"diagonal": x} for name, x in diagonals.items()}
+
+    def _probe(self, seeds: list[Array], params: dict[str, Array]) -> dict[str, Array]:
+        """Squares of gradients summed over examples, whose cross terms vanish on average."""
+        axis_name = self.options.axis_name
+        num_replicas = replicas.replica_count(axis_name)
+
+        def square(params: dict[str, Array]) -> dict[str, Array]:
+            probed = {name: params[name].astype(self.tapped.dtype(name)) for name in self.plan.probed}
+            if self.mode.random:
+                return {name: x**2 for name, x in probed.items()}
+            # Squaring the sum over replicas gives what one device would, on the whole batch.
+            return {k: num_replicas * x**2 for k, x in replicas.pmean(probed, axis_name).items()}
+
+        if self.mode.random:
+            return square(params)
+        groups = min(self.plan.examples * num_replicas, MAX_PROBES)
+        signed = seeds if self.mode.exact else self.per_example(lambda _, i: modes.signs(0, i), seeds)
+
+        def probe(group: Array) -> dict[str, Array]:
+            return square(self.pull_back(self.per_example(lambda _, i: i % groups == group, signed))[0])
+
+        return sum_over(groups, probe)
+
+
+def _by_step(use: Linear, rows: Rows) -> Rows:
+    """From `(*scans, rows, stack, features)` to `(steps, rows, the block's stack, features)`."""
+    scans = use.tap.op.scans
+    stacking = [i for i, scan in enumerate(scans) if scan in use.tap.scans]
+    repeating = [i for i in range(len(scans)) if i not in stacking]
+    steps = math.prod(lengths(scans[i] for i in repeating))
+
+    def rearrange(x: Array) -> Array:
+        x = x.transpose(*repeating, x.ndim - 3, *stacking, x.ndim - 2, x.ndim - 1)
+        return pick(x.reshape(steps, x.shape[len(repeating)], -1, x.shape[-1]), use.picks, 2)
+
+    return jax.tree.map(rearrange, rows)
+
+
+def outline(options: Options, plan: Plan) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
+    """The shapes and dtypes of the statistics, without tracing a backward pass."""
+
+    def array(name: str, *shape: int) -> jax.ShapeDtypeStruct:
+        dtype = linalg.statistics_dtype(plan.model.params[name].aval.dtype)
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    def term(uses: list[Linear], suffix: str) -> dict[str, jax.ShapeDtypeStruct]:
+        name, stack, tap = uses[0].region.name, uses[0].region.shape[0], uses[0].tap
+        cap, lookup = options.max_factor_size, all(use.tap.lookup for use in uses)
+        shapes = summary_shapes(tap, cap, lookup)
+        return {field + suffix: array(name, stack, *shape) for field, shape in shapes.items()}
+
+    blocks = {
+        block.name: term(direct, "") | (term(transposed, "_transposed") if transposed else {})
+        for block, (direct, transposed) in plan.kronecker.items()
+    }
+    for name in plan.layout.diagonals:
+        blocks[name] = {"diagonal": array(name, *plan.model.params[name].shape)}
+    return blocks

@@ -1,0 +1,103 @@
+"""The part of a parameter that a Kronecker block covers, read as a stack of matrices."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """`parameter.reshape(grid)[window].transpose(order).reshape(shape)`.
+
+    Attributes:
+        name: The parameter.
+        grid: A shape for the parameter in which the region is a box.
+        bounds: The start and stop of that box on each axis.
+        order: The axes of the stack, then those of the inputs, then those of the outputs.
+        shape: `(stack, inputs, outputs)`.
+    """
+
+    name: str
+    grid: tuple[int, ...]
+    bounds: tuple[tuple[int, int], ...]
+    order: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @property
+    def window(self) -> tuple[slice, ...]:
+        return tuple(slice(*bound) for bound in self.bounds)
+
+    @property
+    def whole(self) -> bool:
+        return math.prod(self.shape) == math.prod(self.grid)
+
+    def take(self, leaf: Array) -> Array:
+        """The region's entries of `leaf`."""
+        return jnp.reshape(leaf, self.grid)[self.window].transpose(self.order).reshape(self.shape)
+
+    def put(self, leaf: Array, matrices: Array) -> Array:
+        """`leaf` with the region's entries replaced."""
+        sizes = [self.bounds[axis][1] - self.bounds[axis][0] for axis in self.order]
+        box = matrices.astype(leaf.dtype).reshape(sizes).transpose(np.argsort(self.order).tolist())
+        if not self.whole:
+            box = leaf.reshape(self.grid).at[self.window].set(box)
+        return box.reshape(leaf.shape)
+
+
+def find_region(name: str, size: int, base: float, offsets: Sequence[np.ndarray]) -> Region | None:
+    """The region at `base + stack[s] + inputs[i] + outputs[o]`, for those three `offsets`.
+
+    `None` unless the offsets ascend and make up a box in a parameter of `size` entries.
+    """
+    start = int(base + sum(x[0] for x in offsets))
+    axes: list[tuple[int, int]] = []
+    for x in offsets:
+        found = _axes((x - x[0]).astype(np.int64))
+        if found is None:
+            return None
+        axes += found
+    if all(stride != 1 for stride, _ in axes):
+        axes.append((1, 1))
+    nested = sorted(axes, reverse=True)
+    grid, bounds, span = [], [], size
+    for stride, length in nested:
+        first = start % span // stride
+        if span % stride or first + length > span // stride:
+            return None
+        grid.append(span // stride)
+        bounds.append((first, first + length))
+        span = stride
+    order = tuple(nested.index(axis) for axis in axes)
+    return Region(name, tuple(grid), tuple(bounds), order, tuple(len(x) for x in offsets))
+
+
+def _axes(offsets: np.ndarray) -> list[tuple[int, int]] | None:
+    """The strides and lengths, outermost first, of nested axes that give `offsets`."""
+    axes: list[tuple[int, int]] = []
+    while len(offsets) > 1:
+        stride = int(offsets[1])
+        breaks = np.flatnonzero(offsets != stride * np.arange(len(offsets)))
+        length = int(breaks[0]) if len(breaks) else len(offsets)
+        outer = offsets[::length]
+        if stride <= 0 or not np.array_equal(np.add.outer(outer, offsets[:length]).ravel(), offsets):
+            return None
+        axes.insert(0, (stride, length))
+        offsets = outer
+    return axes
+
+
+def overlap(regions: Sequence[Region]) -> bool:
+    """Whether any entry lies in two of these regions of one parameter."""
+    if len(regions) < 2:
+        return False
+    taken = np.zeros(math.prod(regions[0].grid), bool)
+    for region in regions:
+        box = taken.reshape(region.grid)[region.window]
+        if box.any():
+            return True
+        box[...] = True
+    return False
