@@ -8,9 +8,9 @@ import jax
 from jaxcurv import trees
 from jaxcurv.layout import Block
 from jaxcurv.options import Options
+from jaxcurv.passes import outline
 from jaxcurv.plan import Plan
 from jaxcurv.tables import Table, factor_shapes, memory
-from jaxcurv.passes import outline
 from jaxcurv.trees import PyTree
 
 

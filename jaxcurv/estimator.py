@@ -108,12 +108,18 @@ def fisher_estimator(
         stats = None
         if compute_params_stats:
             stats = list(map(passes.params_stats().get, plan.model.params))
-        loss, grads, blocks, stats = replicas.pmean((loss, grads, passes.statistics(), stats), axis_name)
+        loss, grads, blocks, stats = replicas.pmean(
+            (loss, grads, passes.statistics(), stats), axis_name
+        )
         return loss, aux, grads, Factors(blocks, plan.layout, Space.of(params)), stats
 
     def estimate(params: PyTree, *args: Any, key: Array | None = None) -> Estimate:
-        loss, aux, grads, factors, stats = compute(as_arrays(params), args, key if options.kind.random else None)
-        return Estimate(loss, aux, trees.fill(params, grads), factors, stats and trees.fill(params, stats))
+        loss, aux, grads, factors, stats = compute(
+            as_arrays(params), args, key if options.kind.random else None
+        )
+        return Estimate(
+            loss, aux, trees.fill(params, grads), factors, stats and trees.fill(params, stats)
+        )
 
     return estimate
 

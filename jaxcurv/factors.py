@@ -76,7 +76,9 @@ class Factors(_BlockDiagonal):
         """The trace of the matrix."""
         pairs = [kronecker_factors(self.blocks[block.name]) for block in self.layout.blocks]
         traces = [jnp.sum(linalg.trace(a) * linalg.trace(g)) for a, g in pairs]
-        return jnp.asarray(sum(traces + [jnp.sum(self._diagonal(k)) for k in self.layout.diagonals]))
+        return jnp.asarray(
+            sum(traces + [jnp.sum(self._diagonal(k)) for k in self.layout.diagonals])
+        )
 
     def eigh(self) -> "Eigenfactors":
         """The same matrix in its eigenbasis, where any number of dampings cost no more of these."""
@@ -88,7 +90,9 @@ class Factors(_BlockDiagonal):
         for block in self.layout.blocks:
             a, g = kronecker_factors(self.blocks[block.name])
             (values_a, basis_a), (values_g, basis_g) = linalg.eigh(a), linalg.eigh(g)
-            shift_a, shift_g = (x[:, None, None] for x in linalg.split_damping(a, g, factored_damping))
+            shift_a, shift_g = (
+                x[:, None, None] for x in linalg.split_damping(a, g, factored_damping)
+            )
             rows, columns = values_a[:, :, None], values_g[:, None]
             values = rows * columns + rows * shift_g + shift_a * columns
             blocks[block.name] = {"basis_a": basis_a, "basis_g": basis_g, "values": values}

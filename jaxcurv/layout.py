@@ -78,9 +78,15 @@ def kronecker_factors(statistics: Mapping[str, Any]) -> tuple[Array, Array]:
     # In a transposed use the cotangents lie along the block's inputs, and the inputs along its
     # outputs. One product with the trace of both weights each factor by its partner's trace.
     other_a = statistics["g_transposed"]
-    other_g = linalg.scale(statistics["a_transposed"], linalg.ratio(1, statistics["rows_transposed"]))
+    other_g = linalg.scale(
+        statistics["a_transposed"], linalg.ratio(1, statistics["rows_transposed"])
+    )
     bias = a.shape[1] - other_a.shape[1]
     other_a = jnp.pad(other_a, [(0, 0)] + [(0, bias)] * (other_a.ndim - 1))
-    merged_a = linalg.add(linalg.scale(a, linalg.trace(g)), linalg.scale(other_a, linalg.trace(other_g)))
-    merged_g = linalg.add(linalg.scale(g, linalg.trace(a)), linalg.scale(other_g, linalg.trace(other_a)))
+    merged_a = linalg.add(
+        linalg.scale(a, linalg.trace(g)), linalg.scale(other_a, linalg.trace(other_g))
+    )
+    merged_g = linalg.add(
+        linalg.scale(g, linalg.trace(a)), linalg.scale(other_g, linalg.trace(other_a))
+    )
     return linalg.scale(merged_a, linalg.ratio(1, linalg.trace(merged_a))), merged_g

@@ -65,7 +65,9 @@ class Space:
         shapes = {name: shape for name, shape, _ in self.leaves}
         leaves = trees.matching_leaves(v, shapes, "v", "params")
         return {
-            name: jnp.asarray(leaves[name], linalg.statistics_dtype(x.dtype, jnp.result_type(leaves[name])))
+            name: jnp.asarray(
+                leaves[name], linalg.statistics_dtype(x.dtype, jnp.result_type(leaves[name]))
+            )
             for name, x in self.floats.items()
         }
 
@@ -130,7 +132,9 @@ class Matrix(abc.ABC):
                 "products with vectors instead, or pass a larger max_size."
             )
         return jax.lax.map(
-            lambda i: self.flat(jax.nn.one_hot(i, size, dtype=dtype)), jnp.arange(size), batch_size=64
+            lambda i: self.flat(jax.nn.one_hot(i, size, dtype=dtype)),
+            jnp.arange(size),
+            batch_size=64,
         )
 
 

@@ -122,7 +122,9 @@ def directions(
         columns = start + jnp.arange(math.prod(shape)).reshape(shape)
         return lambda index: root(jnp.zeros_like(x) + (columns == index))
 
-    rules = [for_mark(number, start) for number, start in zip(range(len(marks)), starts, strict=False)]
+    rules = [
+        for_mark(number, start) for number, start in zip(range(len(marks)), starts, strict=False)
+    ]
     return lambda index: [rule(index) for rule in rules]
 
 

@@ -143,7 +143,9 @@ class Passes:
                 depth = len(use.tap.scans) + 1
                 flat = {field: x.reshape(-1, *x.shape[depth:]) for field, x in sums.items()}
                 parts.append({field: pick(x, use.picks, 0) for field, x in flat.items()})
-        return {field: functools.reduce(linalg.add, [p[field] for p in parts]) for field in parts[0]}
+        return {
+            field: functools.reduce(linalg.add, [p[field] for p in parts]) for field in parts[0]
+        }
 
     def _reduce(self, uses: list[Linear], caught: list[Rows]) -> dict[str, Array]:
         totals = []
@@ -196,7 +198,9 @@ class Passes:
         num_replicas = replicas.replica_count(axis_name)
 
         def square(params: dict[str, Array]) -> dict[str, Array]:
-            probed = {name: params[name].astype(self.tapped.dtype(name)) for name in self.plan.probed}
+            probed = {
+                name: params[name].astype(self.tapped.dtype(name)) for name in self.plan.probed
+            }
             if self.mode.random:
                 return {name: x**2 for name, x in probed.items()}
             # Squaring the sum over replicas gives what one device would, on the whole batch.
@@ -205,10 +209,14 @@ class Passes:
         if self.mode.random:
             return square(params)
         groups = min(self.plan.examples * num_replicas, MAX_PROBES)
-        signed = seeds if self.mode.exact else self.per_example(lambda _, i: modes.signs(0, i), seeds)
+        signed = (
+            seeds if self.mode.exact else self.per_example(lambda _, i: modes.signs(0, i), seeds)
+        )
 
         def probe(group: Array) -> dict[str, Array]:
-            return square(self.pull_back(self.per_example(lambda _, i: i % groups == group, signed))[0])
+            return square(
+                self.pull_back(self.per_example(lambda _, i: i % groups == group, signed))[0]
+            )
 
         return sum_over(groups, probe)
 

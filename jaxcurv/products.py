@@ -88,5 +88,7 @@ def _like(v: PyTree, like: PyTree, what: str, like_what: str) -> list[Array]:
     floats = {name: jnp.result_type(x) for name, x in wanted.items() if trees.is_inexact(x)}
     for name, dtype in floats.items():
         if jnp.iscomplexobj(given[name]) and not jnp.issubdtype(dtype, jnp.complexfloating):
-            raise ValueError(f"{what} is complex at {name}, where {like_what} is real. Make it real.")
+            raise ValueError(
+                f"{what} is complex at {name}, where {like_what} is real. Make it real."
+            )
     return [jnp.asarray(given[name], dtype) for name, dtype in floats.items()]

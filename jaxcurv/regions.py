@@ -83,7 +83,9 @@ def _axes(offsets: np.ndarray) -> list[tuple[int, int]] | None:
         breaks = np.flatnonzero(offsets != stride * np.arange(len(offsets)))
         length = int(breaks[0]) if len(breaks) else len(offsets)
         outer = offsets[::length]
-        if stride <= 0 or not np.array_equal(np.add.outer(outer, offsets[:length]).ravel(), offsets):
+        if stride <= 0 or not np.array_equal(
+            np.add.outer(outer, offsets[:length]).ravel(), offsets
+        ):
             return None
         axes.insert(0, (stride, length))
         offsets = outer

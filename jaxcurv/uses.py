@@ -171,6 +171,11 @@ def _inside(op: Op) -> set:
     """What autodiff would reach in the body of a custom rule, if that holds a linear map."""
     (body,) = op.bodies
     inner = set(compat.primitives_within(op.eqn))
-    if not inner & _LINEAR_MAPS.keys() or inner & {"while", "pure_callback", "ffi_call", "pallas_call"}:
+    if not inner & _LINEAR_MAPS.keys() or inner & {
+        "while",
+        "pure_callback",
+        "ffi_call",
+        "pallas_call",
+    }:
         return set()
     return needed(body.outputs, lambda node: has_derivative(node) and node not in body.inputs)

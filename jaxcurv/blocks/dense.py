@@ -31,4 +31,6 @@ def dense(op: Op, index: int, view: View, size: int) -> Linear:
     def arrange(x: Array) -> Array:
         return x.transpose(order).reshape(-1, len(offsets[0]), len(offsets[1]))
 
-    return linear_use("dense", op, index, view, size, offsets, channels, lambda x: x[other], arrange)
+    return linear_use(
+        "dense", op, index, view, size, offsets, channels, lambda x: x[other], arrange
+    )

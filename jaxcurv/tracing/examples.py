@@ -157,7 +157,9 @@ class Flow:
         """Whether a cotangent comes back from `op` to its operand number `index`."""
         if op.name == "emit":
             return index == 0 and op.outputs[0] in self.reached
-        return op.bodies[0].inputs[index] in self.reached if op.name == "scan" else op in self.reached
+        return (
+            op.bodies[0].inputs[index] in self.reached if op.name == "scan" else op in self.reached
+        )
 
     def place(self, op: Op) -> Examples | None:
         """Where the examples are in the first result of `op` that has them."""

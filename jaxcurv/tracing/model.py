@@ -85,7 +85,9 @@ class Model:
         scope = self.values | {self.params[name]: x for name, x in params.items()} | dict(extra)
         (evaluator or Evaluator(self.live)).run(self.program, scope)  # type: ignore[arg-type]
         emitted = [scope[mark.emit.outputs[0]] for mark in self.marks]
-        return [jnp.asarray(x[0]) for x in emitted], [list(map(jnp.asarray, x[1:])) for x in emitted]
+        return [jnp.asarray(x[0]) for x in emitted], [
+            list(map(jnp.asarray, x[1:])) for x in emitted
+        ]
 
     def weights(self, zero: Callable[[tuple, Any], Array] = jnp.zeros) -> list[Array]:
         """Each mark's `w = ∂(total)/∂ℓ`."""
@@ -97,7 +99,9 @@ class Model:
             scope: dict = self.values | dict(zip(ops, sinks, strict=True))
             return read(evaluator.run(self.program, scope), total)
 
-        sinks = [zero(lengths(op.scans) + op.outputs[0].shape, op.outputs[0].aval.dtype) for op in ops]
+        sinks = [
+            zero(lengths(op.scans) + op.outputs[0].shape, op.outputs[0].aval.dtype) for op in ops
+        ]
         return jax.grad(evaluate)(sinks)
 
 
@@ -134,7 +138,9 @@ def real_params(params: PyTree) -> dict[str, Any]:
     leaves = {k: x for k, x in trees.named_leaves(params).items() if trees.is_inexact(x)}
     if not leaves:
         raise ValueError("params holds no floating-point array. Pass the model's parameters.")
-    if names := [k for k, x in leaves.items() if jnp.issubdtype(jnp.result_type(x), jnp.complexfloating)]:
+    if names := [
+        k for k, x in leaves.items() if jnp.issubdtype(jnp.result_type(x), jnp.complexfloating)
+    ]:
         raise TypeError(
             f"These parameters are complex, and jaxcurv's curvature is real:{trees.listing(names)}"
             "Store their real and imaginary parts as two real arrays."
