@@ -1,0 +1,121 @@
+"""One layer and direction of the GRU, with a derivative rule whose transpose is fast.
+
+Plain autodiff adds to every weight's gradient in every step, and saves about ten arrays per step.
+Here the tangent is written out, so that JAX transposes it into a loop that holds one matrix product
+per step. The other products are made once per chunk of time, while its rows are in the cache.
+The rule is ordinary JAX, so it batches and differentiates again.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcurv.gru.params import Cell
+
+# Rows (time steps × batch) in a chunk: enough to amortise the sums of weight gradients.
+_CHUNK_ROWS = 512
+
+# Inside a scan, XLA cannot merge the recomputation with the first pass anyway.
+_recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+
+
+class _Gates(NamedTuple):
+    reset: Array
+    update: Array
+    candidate: Array
+    recurrent: Array  # The state's share of the candidate, before the reset gate.
+
+
+def _sigmoid(x: Array) -> Array:
+    # XLA's tanh is cheaper on a CPU than its exponential and division.
+    return 0.5 * jnp.tanh(0.5 * x) + 0.5
+
+
+def _gates(weights: Cell, x: Array, h: Array, live: Array | None) -> _Gates:
+    xr, xz, xn = jnp.split(_plus(x @ weights["w_ih"], weights["b_ih"]), 3, -1)
+    hr, hz, hn = jnp.split(_plus(h @ weights["w_hh"], weights["b_hh"]), 3, -1)
+    r, z = _sigmoid(xr + hr), _sigmoid(xz + hz)
+    # An update gate of exactly 1 keeps the state and lets no derivative into the step.
+    return _Gates(r, z if live is None else jnp.where(live, z, 1), jnp.tanh(xn + r * hn), hn)
+
+
+def _plus(rows: Array, bias: Array) -> Array:
+    return rows + lax.broadcast_to_rank(bias, rows.ndim)
+
+
+def _mix(gates: _Gates, h: Array) -> Array:
+    return gates.update * h + (1 - gates.update) * gates.candidate
+
+
+def step(weights: Cell, x: Array, h: Array, live: Array | None = None) -> Array:
+    """The next state; `h` itself where `live` is false."""
+    return _mix(_gates(weights, x, h, live), h)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def scan(
+    remat: bool, weights: Cell, xs: Array, h0: Array, live: Array | None
+) -> tuple[Array, Array]:
+    """The last state and all the states, for time-major `xs` and a `(time, batch, 1)` mask."""
+
+    # The Fisher estimator reads its rows off this body, so it keeps the textbook's two products.
+    def advance(h: Array, inputs: tuple) -> tuple[Array, Array]:
+        h = step(weights, inputs[0], h, inputs[1])
+        return h, h
+
+    return lax.scan(_recomputed(advance) if remat else advance, h0, (xs, live))
+
+
+@scan.defjvp
+def _scan_jvp(remat: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    (weights, xs, h0, live), (d_weights, d_xs, d_h0, _) = primals, tangents
+    time, batch, _ = xs.shape
+    length = _chunk_length(time, batch)
+    if extra := -time % length:
+        live = jnp.ones((time, 1, 1), bool) if live is None else live
+        padding = (0, extra), (0, 0), (0, 0)
+        xs, d_xs, live = (jnp.pad(x, padding) for x in (xs, d_xs, live))
+
+    def advance(h: Array, inputs: tuple) -> tuple[Array, tuple]:
+        gates = _gates(weights, inputs[0], h, inputs[1])
+        h = _mix(gates, h)
+        return h, (h, None if remat else gates)
+
+    h, (states, gates) = lax.scan(advance, h0, (xs, live))
+    chunks = jax.tree.map(
+        lambda x: x.reshape(len(x) // length, length, *x.shape[1:]), (xs, d_xs, live, states, gates)
+    )
+    starts = jnp.concatenate([h0[None], states[length - 1 :: length]])[:-1]
+    # Without recomputation, the transpose would stack every product of gates over all of time.
+    chunk = _recomputed(functools.partial(_chunk_tangent, weights, d_weights))
+    d_h, d_states = lax.scan(chunk, d_h0, (starts, *chunks))
+    return (h, states[:time]), (d_h, d_states.reshape(states.shape)[:time])
+
+
+def _chunk_length(time: int, batch: int) -> int:
+    """The number of steps, between half a full chunk and a full one, that needs least padding."""
+    most = max(1, min(time, _CHUNK_ROWS // max(batch, 1)))
+    return min(range(most, most // 2, -1), key=lambda length: -time % length)
+
+
+def _chunk_tangent(weights: Cell, d_weights: Cell, d_h: Array, chunk: tuple) -> tuple[Array, Array]:
+    """Carries the state's tangent through one chunk."""
+    start, xs, d_xs, live, states, gates = chunk
+    hs = jnp.concatenate([start[None], states[:-1]])
+    if gates is None:  # With the states known, the steps no longer wait for each other.
+        gates = _gates(weights, xs, hs, live)
+    from_xs = _plus(d_xs @ weights["w_ih"] + xs @ d_weights["w_ih"], d_weights["b_ih"])
+    from_hs = _plus(hs @ d_weights["w_hh"], d_weights["b_hh"])
+
+    def advance(d_h: Array, inputs: tuple) -> tuple[Array, Array]:
+        (r, z, n, hn), h, from_x, from_h = inputs
+        d_xr, d_xz, d_xn = jnp.split(from_x, 3, -1)
+        d_hr, d_hz, d_hn = jnp.split(from_h + d_h @ weights["w_hh"], 3, -1)
+        d_n = (1 - n * n) * (d_xn + r * (d_hn + hn * (1 - r) * (d_xr + d_hr)))
+        d_h = z * d_h + (1 - z) * (d_n + z * (h - n) * (d_xz + d_hz))
+        return d_h, d_h
+
+    return lax.scan(_recomputed(advance), d_h, (gates, hs, from_xs, from_hs))
