@@ -65,6 +65,7 @@ class Factors(_BlockDiagonal):
             raise ValueError(f"name={name!r} is not a Kronecker block. Use one of {names}.")
         return kronecker_factors(self.blocks[name])
 
+    @jax.jit
     def multiply(self, v: dict[str, Array]) -> dict[str, Array]:
         def kronecker(block: Block, x: Array) -> Array:
             a, g = kronecker_factors(self.blocks[block.name])
@@ -84,6 +85,7 @@ class Factors(_BlockDiagonal):
         """The same matrix in its eigenbasis, where any number of dampings cost no more of these."""
         return self._decompose(0.0)
 
+    @jax.jit
     def _decompose(self, factored_damping: ArrayLike) -> "Eigenfactors":
         """The eigenbasis of the matrix that factored damping gives, less that damping."""
         blocks = dict(self.blocks)
@@ -142,6 +144,7 @@ class Eigenfactors(_BlockDiagonal):
         values = [x.get("values", x.get("diagonal")) for x in self.blocks.values()]
         return jnp.concatenate([jnp.zeros(0, self.space.dtype), *map(jnp.ravel, values)])  # type: ignore[arg-type]
 
+    @jax.jit
     def multiply(self, v: dict[str, Array]) -> dict[str, Array]:
         return self._apply(jnp.asarray, v)
 

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,6 +15,8 @@ from jaxcurv import linalg, trees
 from jaxcurv.trees import PyTree
 
 MAX_DENSE_SIZE = 16_384
+
+Product = Callable[[dict[str, Array]], dict[str, Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +62,10 @@ class Space:
             if dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
         }
 
+    def check_same(self, other: "Space", what: str, like: str) -> None:
+        """Raises unless `other`, the space of `what`, has the same floating-point parameters."""
+        trees.matching_leaves(other.floats, trees.shapes_of(self.floats), what, like)
+
     def read(self, v: PyTree) -> dict[str, Array]:
         """The entries of `v` at the floating-point parameters, in float32 at least."""
         shapes = {name: shape for name, shape, _ in self.leaves}
@@ -72,7 +78,7 @@ class Space:
         }
 
     def write(self, leaves: Mapping[str, Array], like: PyTree = None) -> PyTree:
-        """A pytree of `leaves`, with zeros for integer parameters; in the form of `like`, if given."""
+        """A pytree of `leaves` and zeros for integer parameters, in the form of `like` if given."""
         full = {
             name: leaves[name] if name in leaves else dtype and jnp.zeros(shape, dtype)
             for name, shape, dtype in self.leaves
@@ -111,6 +117,10 @@ class Matrix(abc.ABC):
     def multiply(self, v: dict[str, Array]) -> dict[str, Array]:
         """The product with a vector given by the names of its leaves."""
 
+    def prepare(self) -> Product:
+        """`multiply`, with the work that many products share done now. For use under `jit`."""
+        return self.multiply
+
     def __call__(self, v: PyTree) -> PyTree:
         """The matrix times `v`, which is shaped like the parameters."""
         return self.space.write(self.multiply(self.space.read(v)), v)
@@ -123,7 +133,7 @@ class Matrix(abc.ABC):
         return self.space.ravel(self.multiply(self.space.unravel(vector)))
 
     def to_dense(self, *, max_size: int = MAX_DENSE_SIZE) -> Array:
-        """The matrix, in `jax.flatten_util.ravel_pytree` order, if it has at most `max_size` rows."""
+        """The matrix, in `jax.flatten_util.ravel_pytree` order, up to `max_size` rows."""
         size, dtype = self.space.size, self.space.dtype
         if size > max_size:
             raise ValueError(
@@ -131,11 +141,21 @@ class Matrix(abc.ABC):
                 f"{size**2 * dtype.itemsize / 2**30:,.1f} GiB, and max_size={max_size:,}. Use "
                 "products with vectors instead, or pass a larger max_size."
             )
-        return jax.lax.map(
-            lambda i: self.flat(jax.nn.one_hot(i, size, dtype=dtype)),
-            jnp.arange(size),
-            batch_size=64,
-        )
+        return _dense(self)
+
+
+@jax.jit
+def _dense(matrix: Matrix) -> Array:
+    space, product = matrix.space, matrix.prepare()
+
+    def column(index: Array) -> Array:
+        unit = jax.nn.one_hot(index, space.size, dtype=space.dtype)
+        return space.ravel(product(space.unravel(unit)))
+
+    # Equal groups of columns compile once.
+    group = min(space.size, 64)
+    indices = jnp.arange(space.size + -space.size % group)
+    return jax.lax.map(column, indices, batch_size=group)[: space.size].T
 
 
 def check_damping(damping: Any) -> None:

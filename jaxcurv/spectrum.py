@@ -1,0 +1,311 @@
+"""Eigenpairs, traces, diagonals, densities and solves, of any operator or factors.
+
+All of them jit. All but `solve` need matfree, which `pip install 'jaxcurv[spectrum]'` brings.
+"""
+
+import importlib
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+from jax.scipy.sparse import linalg as sparse
+from jax.typing import ArrayLike
+
+from jaxcurv.factors import Eigenfactors, Factors
+from jaxcurv.matrix import Matrix, check_damping
+from jaxcurv.options import positive_integer
+from jaxcurv.trees import PyTree
+
+__all__ = ["density", "diagonal", "eigenpairs", "solve", "trace"]
+
+_GMRES_VECTORS = 50
+
+
+class Eigenpairs(NamedTuple):
+    """`k` values, unit vectors stacked along a leading axis, each `‖Av - λv‖`, and the verdict."""
+
+    values: Array
+    vectors: PyTree
+    residuals: Array
+    converged: Array
+
+
+class Mean(NamedTuple):
+    """A Monte Carlo estimate and its standard error."""
+
+    value: PyTree
+    error: PyTree
+
+
+class Density(NamedTuple):
+    """A share `weights[i]` of the eigenvalues lies near `nodes[i]`. The weights add up to 1."""
+
+    nodes: Array
+    weights: Array
+
+
+class Solution(NamedTuple):
+    """`x`, its residual's norm relative to that of the right-hand side, and the verdict."""
+
+    x: PyTree
+    residual: Array
+    converged: Array
+
+
+def eigenpairs(
+    matrix: Matrix,
+    key: Array,
+    k: int = 1,
+    *,
+    which: str = "largest",
+    tol: float | None = None,
+    num_steps: int = 24,
+    max_restarts: int = 20,
+) -> Eigenpairs:
+    """The `k` "largest" or "smallest" eigenvalues, by sign and with repeats, outermost first.
+
+    Each comes from Lanczos runs of `num_steps` products on what the earlier ones leave, restarted
+    until the residual is within `tol` (by default `√eps`) of the matrix's norm. If `max_restarts`
+    do not suffice, `converged` is false, and outside `jit` it warns.
+
+    >>> import jax, jax.numpy as jnp, jaxcurv
+    >>> op = jaxcurv.hessian(lambda w: w**2 @ jnp.array([1.0, 2.0, 2.0, -3.0]), jnp.ones(4))
+    >>> jaxcurv.spectrum.eigenpairs(op, jax.random.key(0), 3).values.round(3).tolist()
+    [4.0, 4.0, 2.0]
+    """
+    size = _size(matrix)
+    if which not in ("largest", "smallest"):
+        raise ValueError(f'which={which!r} is not known. Use "largest" or "smallest".')
+    if positive_integer("k", k) > size:
+        raise ValueError(f"k={k}, but the matrix has {size} eigenvalues. Ask for fewer.")
+    steps = min(positive_integer("num_steps", num_steps), size)
+    sign, tol = 1 if which == "largest" else -1, _tolerance(matrix, tol)
+    result = _eigenpairs(matrix, key, sign, tol, max_restarts, k=k, steps=steps)
+    _warn(result.converged, result.residuals, "eigenpairs", "Raise num_steps, max_restarts or tol.")
+    return result
+
+
+def trace(matrix: Matrix, key: Array, num_samples: int = 64) -> Mean:
+    """Hutchinson's estimate of the trace, from `num_samples` products with random signs."""
+    _size(matrix)
+    return _hutchinson(matrix, key, kind="trace", count=_samples(num_samples))
+
+
+def diagonal(matrix: Matrix, key: Array, num_samples: int = 64) -> Mean:
+    """The same estimate of the diagonal, shaped like the parameters."""
+    _size(matrix)
+    return _hutchinson(matrix, key, kind="diagonal", count=_samples(num_samples))
+
+
+def density(matrix: Matrix, key: Array, num_samples: int = 4, *, num_steps: int = 64) -> Density:
+    """The distribution of the eigenvalues, by Lanczos quadrature from `num_samples` vectors.
+
+    `weights @ f(nodes)` estimates the mean of `f` over the eigenvalues; `plot.spectrum` draws it.
+    """
+    steps = min(positive_integer("num_steps", num_steps), _size(matrix))
+    return _density(matrix, key, count=positive_integer("num_samples", num_samples), steps=steps)
+
+
+def solve(
+    matrix: Matrix,
+    v: PyTree,
+    damping: ArrayLike,
+    *,
+    preconditioner: Factors | Eigenfactors | None = None,
+    method: str = "cg",
+    tol: float | None = None,
+    max_steps: int = 1000,
+) -> Solution:
+    """The `x` with `matrix @ x + damping * x == v`, in about `max_steps` products at most.
+
+    `method` is "cg" if the damped matrix is positive definite, and "gmres" if it may not be, as for
+    a Hessian. `preconditioner` gets the same damping; pass `factors.eigh()` to share one
+    decomposition among solves. If the residual, measured afresh, exceeds `tol` (by default `√eps`),
+    `converged` is false, and outside `jit` it warns.
+    """
+    if method not in ("cg", "gmres"):
+        raise ValueError(f'method={method!r} is not known. Use "cg" or "gmres".')
+    _size(matrix)
+    check_damping(damping)
+    if not isinstance(preconditioner, Factors | Eigenfactors | None):
+        raise TypeError(
+            f"preconditioner is a {type(preconditioner).__name__}. Pass an estimate's factors, or "
+            "the result of ekfac."
+        )
+    if preconditioner is not None:
+        matrix.space.check_same(preconditioner.space, "preconditioner", "matrix")
+    tol, steps = _tolerance(matrix, tol), positive_integer("max_steps", max_steps)
+    x, residual = _solve(matrix, matrix.space.read(v), damping, preconditioner, tol, method, steps)
+    remedy = 'Raise max_steps or damping, or pass a preconditioner or method="gmres".'
+    _warn(residual <= tol, residual, "solve", remedy)
+    return Solution(matrix.space.write(x, v), residual, residual <= tol)
+
+
+def _matfree(module: str) -> Any:
+    try:
+        return importlib.import_module(f"matfree.{module}")
+    except ImportError as error:
+        raise ImportError(
+            "This needs matfree, which is not installed. Run `pip install 'jaxcurv[spectrum]'`."
+        ) from error
+
+
+def _size(matrix: Matrix) -> int:
+    if not isinstance(matrix, Matrix):
+        raise TypeError(
+            f"matrix is a {type(matrix).__name__}. Pass factors, or an operator from hessian, ggn "
+            "or fisher."
+        )
+    return sum(x.size for x in matrix.space.floats.values())
+
+
+def _samples(count: int) -> int:
+    if positive_integer("num_samples", count) < 2:
+        raise ValueError("num_samples=1 gives no standard error. Pass at least 2.")
+    return count
+
+
+def _tolerance(matrix: Matrix, tol: float | None) -> float:
+    return float(np.finfo(matrix.space.dtype).eps) ** 0.5 if tol is None else tol
+
+
+def _warn(converged: Array, residual: Array, name: str, remedy: str) -> None:
+    if not isinstance(converged, jax.core.Tracer) and not converged:
+        message = f"{name} did not converge: the residual is {residual.max():.1e}. {remedy}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _compiled(*static: str) -> Callable:
+    """`jax.jit`, at full precision: TF32 and bfloat16 would ruin the vectors' orthogonality."""
+    return lambda f: jax.jit(jax.default_matmul_precision("highest")(f), static_argnames=static)
+
+
+def _flatten(matrix: Matrix) -> tuple[Callable, Array, Callable]:
+    """The product on flat vectors, a zero vector, and the map from a vector to its pytree."""
+    space, product = matrix.space, matrix.prepare()
+    zero, unravel = ravel_pytree(
+        {k: jnp.zeros(x.shape, space.dtype) for k, x in space.floats.items()}
+    )
+    return lambda x: ravel_pytree(product(unravel(x)))[0], zero, lambda x: space.write(unravel(x))
+
+
+def _lanczos(matvec: Callable, start: Array, steps: int, norm: ArrayLike) -> tuple[Array, ...]:
+    """Ritz values, which of them count, their coordinates, the basis, and its residual."""
+    decompose = _matfree("decomp").hessenberg(steps, reortho="full", custom_vjp=False)
+    basis, small, residual, _ = decompose(matvec, start)
+    alpha, beta = jnp.diag(small), jnp.append(jnp.diag(small, -1), jnp.linalg.norm(residual))
+    # A matrix of low rank exhausts the Krylov space early, and later steps hold noise or NaN.
+    norm = jnp.maximum(lax.cummax(abs(alpha) + beta), norm)
+    spent = beta <= 16 * jnp.finfo(start.dtype).eps * norm
+    live = jnp.cumsum(spent) - spent == 0
+    beta = jnp.where(live & ~spent, beta, 0)
+    # Dead steps get values below all the real ones, so that they sort first and never mix.
+    floor = -4 * jnp.max(norm, where=live, initial=jnp.finfo(start.dtype).tiny ** 0.5)
+    small = jnp.diag(jnp.where(live, alpha, floor)) + jnp.diag(beta[:-1], 1)
+    values, vectors = jnp.linalg.eigh(small + jnp.diag(beta[:-1], -1))
+    values = jnp.where(live[::-1], values, values[-1])
+    return values, live[::-1], vectors, jnp.where(live[:, None], basis, 0), beta[-1]
+
+
+@_compiled("k", "steps")
+def _eigenpairs(
+    matrix: Matrix, key: Array, sign: int, tol: float, restarts: int, k: int, steps: int
+) -> Eigenpairs:
+    matvec, zero, as_tree = _flatten(matrix)
+
+    def find(i: Array, state: tuple) -> tuple:
+        found, norm = state
+
+        def outside(x: Array) -> Array:
+            return x - (found @ x) @ found
+
+        def deflated(x: Array) -> Array:
+            # What is found moves to the far end of the spectrum, where it cannot be found again.
+            rest = outside(x)
+            return outside(sign * matvec(rest)) - norm * (x - rest)
+
+        def run(state: tuple) -> tuple:
+            count, x, _, norm = state
+            values, _, vectors, basis, beta = _lanczos(deflated, x, steps, norm)
+            x, error = outside(vectors[:, -1] @ basis), beta * abs(vectors[-1, -1])
+            return count + 1, x / jnp.linalg.norm(x), error, jnp.maximum(norm, abs(values).max())
+
+        def unfinished(state: tuple) -> Array:
+            count, _, error, norm = state
+            # Each vector's error leaks into the later ones, so each gets a share of `tol`.
+            return (count == 0) | ((count <= restarts) & (error > tol / k * norm))
+
+        start = outside(jax.random.normal(jax.random.fold_in(key, i), zero.shape, zero.dtype))
+        _, x, _, larger = lax.while_loop(unfinished, run, (0, start, zero[0], norm))
+        return found.at[i].set(x), larger
+
+    def measure(x: Array) -> tuple[Array, Array]:
+        y = matvec(x)
+        return x @ y, jnp.linalg.norm(y - (x @ y) * x)
+
+    found, norm = lax.fori_loop(0, k, find, (jnp.tile(zero, (k, 1)), zero[0]))
+    values, residuals = lax.map(measure, found)
+    order = jnp.argsort(-sign * values)
+    vectors = jax.vmap(as_tree)(found[order])
+    return Eigenpairs(values[order], vectors, residuals[order], jnp.all(residuals <= tol * norm))
+
+
+@_compiled("kind", "count")
+def _hutchinson(matrix: Matrix, key: Array, kind: str, count: int) -> Mean:
+    matfree, (matvec, zero, as_tree) = _matfree("stochtrace"), _flatten(matrix)
+    integrand = matfree.monte_carlo_trace() if kind == "trace" else matfree.monte_carlo_diagonal()
+
+    # One probe at a time keeps the memory at one product's; Welford's update does not cancel.
+    def add(i: Array, moments: tuple) -> tuple:
+        mean, spread = moments
+        (signs,) = matfree.sampler_signs(zero, num=1)(jax.random.fold_in(key, i))
+        step = integrand(matvec, signs) - mean
+        return mean + step / (i + 1), spread + step**2 * i / (i + 1)
+
+    mean, spread = lax.fori_loop(0, count, add, (zero[0] if kind == "trace" else zero,) * 2)
+    result = mean, jnp.sqrt(spread / (count * (count - 1.0)))
+    return Mean(*(result if kind == "trace" else map(as_tree, result)))
+
+
+@_compiled("count", "steps")
+def _density(matrix: Matrix, key: Array, count: int, steps: int) -> Density:
+    matvec, zero, _ = _flatten(matrix)
+
+    def quadrature(key: Array) -> tuple[Array, Array]:
+        start = jax.random.normal(key, zero.shape, zero.dtype)
+        values, real, vectors, _, _ = _lanczos(matvec, start, steps, 0.0)
+        return values, real * vectors[0] ** 2 / count
+
+    return Density(*map(jnp.ravel, lax.map(quadrature, jax.random.split(key, count))))
+
+
+@_compiled("method", "steps")
+def _solve(
+    matrix: Matrix, v: dict, damping: Any, preconditioner: Any, tol: float, method: str, steps: int
+) -> tuple[dict, Array]:
+    product = matrix.prepare()
+    basis = preconditioner.eigh() if isinstance(preconditioner, Factors) else preconditioner
+    b, unravel = ravel_pytree({name: x.astype(matrix.space.dtype) for name, x in v.items()})
+
+    def damped(x: Array) -> Array:
+        return (ravel_pytree(product(unravel(x)))[0] + damping * x).astype(x.dtype)
+
+    def precondition(x: Array) -> Array:
+        y = basis._apply(lambda values: 1 / (values + damping), unravel(x))
+        return ravel_pytree(y)[0].astype(x.dtype)
+
+    # The iteration's own residual drifts from the true one, so it aims lower.
+    options = {"tol": tol / 2, "M": precondition if basis else None}
+    if method == "cg":
+        x, _ = sparse.cg(damped, b, maxiter=steps, **options)
+    else:
+        restart = min(steps, _GMRES_VECTORS)
+        options |= {"restart": restart, "solve_method": "incremental"}
+        x, _ = sparse.gmres(damped, b, maxiter=steps // restart, **options)
+    error = jnp.linalg.norm(damped(x) - b)
+    return unravel(x), jnp.where(error == 0, 0, error / jnp.linalg.norm(b))

@@ -1,0 +1,177 @@
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings, strategies
+
+import jaxcurv
+from jaxcurv import spectrum
+from tests import problems
+from tests.dense_answers import assert_close, normal
+from tests.problems import PARAMS, V, X, Y, flat, loss_fn
+
+pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.filterwarnings("error::RuntimeWarning")]
+KEY, N = jax.random.key(0), 40
+ESTIMATE = jaxcurv.fisher_estimator(loss_fn, "empirical")
+SPECTRA = {
+    "indefinite": np.linspace(-3, 2, N),
+    "negative": -np.linspace(1, 2, N),
+    "rank two": np.r_[5.0, 1.0, np.zeros(N - 2)],
+    "repeated": np.repeat(np.arange(N // 4) - 2.0, 4),
+    "identity": np.ones(N),
+    "zero": np.zeros(N),
+    "tiny": 1e-12 * 0.5 ** np.arange(N),
+}
+
+
+def quadratic(w, matrix):
+    return w @ matrix @ w / 2
+
+
+def with_spectrum(values, rotate=True, dtype=float):
+    basis = np.linalg.qr(normal(N, N))[0] if rotate else np.eye(N)
+    dense = (basis * values @ basis.T).astype(dtype)
+    return jaxcurv.hessian(quadratic, np.zeros(N, dtype), dense), dense
+
+
+def check_eigenpairs(values, which, rotate=True, dtype=float, tolerance=1e-7):
+    op, dense = with_spectrum(values, rotate, dtype)
+    found = jax.device_get(spectrum.eigenpairs(op, KEY, 5, which=which))
+    expected = np.sort(values)[:: -1 if which == "largest" else 1][:5]
+    atol = tolerance * np.abs(values).max()
+    assert found.converged
+    np.testing.assert_allclose(found.values, expected, atol=atol)
+    np.testing.assert_allclose(found.vectors @ dense, expected[:, None] * found.vectors, atol=atol)
+    np.testing.assert_allclose(found.vectors @ found.vectors.T, np.eye(5), atol=tolerance)
+
+
+@pytest.mark.parametrize("name", SPECTRA)
+def test_eigenpairs_match_the_dense_ones(name):
+    for which in "largest", "smallest":
+        if (name, which) != ("tiny", "smallest"):
+            check_eigenpairs(SPECTRA[name], which)
+            check_eigenpairs(SPECTRA[name], which, rotate=False)
+            check_eigenpairs(SPECTRA[name], which, dtype=np.float32, tolerance=1e-3)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(strategies.lists(strategies.integers(-6, 6), min_size=N, max_size=N), strategies.booleans())
+def test_eigenpairs_of_any_spectrum_with_repeats(values, rotate):
+    check_eigenpairs(np.array(values, float), "largest", rotate)
+
+
+def test_all_eigenpairs_of_a_network_are_pytrees():
+    found = spectrum.eigenpairs(jaxcurv.hessian(loss_fn, PARAMS, X, Y), KEY, 18)
+    vectors = np.hstack([np.reshape(x, (18, -1)) for x in found.vectors.values()])
+    dense = problems.dense_hessian(loss_fn, PARAMS, X, Y)
+    assert_close(vectors.T * np.asarray(found.values) @ vectors, dense)
+
+
+def test_unfinished_iterations_say_so():
+    op, dense = with_spectrum(SPECTRA["indefinite"])
+    with pytest.warns(RuntimeWarning, match="eigenpairs did not converge"):
+        assert not spectrum.eigenpairs(op, KEY, 5, max_restarts=0).converged
+    with pytest.warns(RuntimeWarning, match="eigenpairs did not converge"):
+        assert not spectrum.eigenpairs(with_spectrum(np.full(N, np.nan))[0], KEY, 5).converged
+    v = normal(N)
+    with pytest.warns(RuntimeWarning, match="solve did not converge"):
+        x, residual, converged = spectrum.solve(op, v, 3.1, max_steps=3)
+    assert not converged
+    assert_close(residual, np.linalg.norm(dense @ x + 3.1 * x - v) / np.linalg.norm(v))
+    singular = with_spectrum(SPECTRA["rank two"])[0]
+    assert not jax.jit(lambda op: spectrum.solve(op, v, 0.0).converged)(singular)
+
+
+@pytest.mark.parametrize("name", ["indefinite", "rank two"])
+def test_trace_and_diagonal_have_the_error_that_theory_gives(name):
+    (op, dense), count = with_spectrum(SPECTRA[name]), 2000
+    variances = ((dense**2).sum(1) - np.diag(dense) ** 2) / count
+    cases = [
+        (spectrum.trace, np.trace(dense), np.sqrt(2 * variances.sum())),
+        (spectrum.diagonal, np.diag(dense), np.sqrt(variances)),
+    ]
+    for estimate, expected, deviation in cases:
+        value, error = jax.device_get(estimate(op, KEY, count))
+        assert np.all(np.abs(value - expected) < 4 * deviation)
+        np.testing.assert_allclose(error, deviation, rtol=0.15)
+
+
+@pytest.mark.parametrize("name", SPECTRA)
+def test_density_has_the_spectrums_moments_and_range(name):
+    values = SPECTRA[name]
+    nodes, weights = jax.device_get(spectrum.density(with_spectrum(values)[0], KEY, 200))
+    scale = np.abs(values).max() or 1
+    for power in range(4):
+        expected = np.mean((values / scale) ** power)
+        np.testing.assert_allclose(weights @ (nodes / scale) ** power, expected, atol=0.02)
+    ends = [nodes.min(), nodes.max()]
+    np.testing.assert_allclose(ends, [values.min(), values.max()], atol=1e-8 * scale)
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("indefinite", "gmres"), ("rank two", "gmres"), ("rank two", "cg"), ("zero", "cg")],
+)
+def test_solve_matches_the_dense_one(name, method):
+    op, dense = with_spectrum(SPECTRA[name])
+    solution = spectrum.solve(op, normal(N), 0.1, method=method, tol=1e-11)
+    assert solution.converged
+    assert_close(solution.x, np.linalg.solve(dense + 0.1 * np.eye(N), normal(N)))
+    assert spectrum.solve(op, np.zeros(N), 0.1, method=method).converged
+
+
+def test_exact_factors_as_preconditioner_solve_in_one_step():
+    def regression(w, x):
+        return jaxcurv.losses.l2_loss(x @ w).sum()
+
+    x, v = normal(30, 8) * np.logspace(-2, 1, 8), normal(8, 2)
+    op = jaxcurv.ggn(regression, v, x)
+    factors = jaxcurv.fisher_estimator(regression, "exact")(v, x).factors
+    for preconditioner in factors, factors.eigh():
+        solution = spectrum.solve(op, v, 0.01, preconditioner=preconditioner, max_steps=1)
+        assert_close(solution.x, np.linalg.solve(x.T @ x + 0.01 * np.eye(8), v))
+    assert_close(spectrum.eigenpairs(factors, KEY, 2).values, [np.linalg.norm(x, 2) ** 2] * 2)
+
+
+@pytest.mark.parametrize("in_batches", [False, True])
+def test_preconditioned_gmres_solves_with_a_networks_indefinite_hessian(in_batches):
+    args = [jaxcurv.Dataset([(X[:8], Y[:8]), (X[8:], Y[8:])])] if in_batches else [X, Y]
+    op = jaxcurv.hessian(loss_fn, PARAMS, *args)
+    damped = problems.dense_hessian(loss_fn, PARAMS, X, Y) + 0.01 * np.eye(18)
+    assert np.linalg.eigvalsh(damped)[0] < 0
+    factors = ESTIMATE(PARAMS, X, Y).factors
+    x = spectrum.solve(op, V, 0.01, preconditioner=factors, method="gmres").x
+    assert_close(flat(x), np.linalg.solve(damped, flat(V)), 1e-6)
+
+
+def test_solve_with_parameters_of_mixed_precision():
+    params = PARAMS | {"b": PARAMS["b"].astype(np.float32)}
+    x = spectrum.solve(jaxcurv.ggn(loss_fn, params, X, Y), V | {"b": params["b"]}, 1.0, tol=1e-5).x
+    dense = problems.softmax_fisher(lambda p: problems.logits(p, X), PARAMS)
+    assert_close(flat(x), np.linalg.solve(dense + np.eye(18), flat(V | {"b": params["b"]})), 1e-4)
+
+
+def test_missing_matfree_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matfree.stochtrace", None)
+    with pytest.raises(ImportError, match=r"jaxcurv\[spectrum\]"):
+        spectrum.trace(jaxcurv.hessian(jnp.sum, X), KEY)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda op: spectrum.eigenpairs(op, KEY, N + 1), "k=41"),
+        (lambda op: spectrum.eigenpairs(op, KEY, which="LM"), "which='LM'"),
+        (lambda op: spectrum.eigenpairs(op, 3), "key"),
+        (lambda op: spectrum.trace(np.eye(3), KEY), "matrix is a ndarray"),
+        (lambda op: spectrum.trace(op, KEY, 1), "num_samples=1"),
+        (lambda op: spectrum.density(op, KEY, num_steps=0), "num_steps=0"),
+        (lambda op: spectrum.solve(op, normal(N), -1.0), "damping=-1.0"),
+        (lambda op: spectrum.solve(op, normal(N), 1.0, preconditioner=op), "preconditioner is"),
+    ],
+)
+def test_bad_input_is_explained(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(with_spectrum(SPECTRA["zero"])[0])
