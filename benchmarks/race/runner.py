@@ -337,3 +337,9 @@ def run(
         if not loss < 2 * first:
             break
     return curve
+
+
+def step_seconds(task: Task | str, optimizer: str, **settings: Any) -> float:
+    """The time of a step in the fastest of three stretches, since the first touches new memory."""
+    curve = run(task, optimizer, steps=220, evaluations=3, **settings)
+    return float(np.min(np.diff(curve.seconds) / np.diff(curve.steps)))

@@ -112,9 +112,8 @@ class Tuner:
         """The only measurement that needs an idle machine."""
         key = f"{settings['batch_size']}{' adaptive' if settings.get('adaptive') else ''}"
         if key not in self.entry["seconds_per_step"]:
-            # A multiple of the period of kfac-jax's inverses.
-            curve = runner.run(self.task, self.optimizer, steps=100, evaluations=1, **settings)
-            self.entry["seconds_per_step"][key] = records.rounded(curve.seconds_per_step)
+            seconds = runner.step_seconds(self.task, self.optimizer, **settings)
+            self.entry["seconds_per_step"][key] = records.rounded(seconds)
             self.save()
         return self.entry["seconds_per_step"][key]
 

@@ -1,0 +1,200 @@
+"""Turns what optax hands to `init` and `update` into named arrays and a source of factors."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxcurv import linalg, replicas, trees
+from jaxcurv.estimator import as_arrays, own_params
+from jaxcurv.factors import Factors
+from jaxcurv.layout import Layout, Statistics
+from jaxcurv.options import Options
+from jaxcurv.passes import Passes, outline
+from jaxcurv.tracing.model import check_total, real_params
+from jaxcurv.trees import PyTree
+
+_NO_BATCH = """\
+update needs the batch to estimate curvature from, but loss_args is missing. Call \
+tx.update(grads, state, params, loss_args=(x, y)) with the arguments that follow params in \
+loss_fn, or pass ready factors=. If you did, something on the way dropped them:
+  Flax's TrainState.apply_gradients does. Call state.tx.update and optax.apply_updates yourself.
+  optax.MultiSteps inside a chain does. Put it outermost: optax.MultiSteps(optax.chain(...), k)."""
+
+
+def check_args(name: str, args: Any) -> tuple:
+    """`args` as a tuple, or an error about the argument `name`."""
+    if not isinstance(args, tuple | list):
+        raise TypeError(
+            f"{name} is a {type(args).__name__}. Pass a tuple of the arguments that follow params "
+            f"in loss_fn, such as {name}=(x, y) or {name}=(batch,)."
+        )
+    return tuple(args)
+
+
+def options(loss_fn: Callable, given: dict[str, Any]) -> Options:
+    """The estimator's options, among which a misspelt argument of the optimizer ends up."""
+    known = [field.name for field in dataclasses.fields(Options)[1:]]
+    if unknown := [name for name in given if name not in known]:
+        raise TypeError(
+            f"{unknown[0]} is not an argument of this optimizer. Use one from its signature, or one "
+            f"of the estimator's: {', '.join(known)}."
+        )
+    return Options(loss_fn, **given)
+
+
+def required(params: PyTree) -> PyTree:
+    """`params`, which optax lets callers leave out."""
+    if params is None:
+        raise ValueError("params is missing. Call tx.update(grads, state, params, loss_args=...).")
+    return params
+
+
+def as_gradient(leaf: Any) -> Any:
+    """A leaf of the gradients as an array; integer parameters have gradients of no dtype."""
+    if getattr(leaf, "dtype", None) == jax.dtypes.float0:
+        return np.zeros(leaf.shape, bool)
+    return jnp.asarray(leaf) if isinstance(leaf, float) else leaf
+
+
+def floats(tree: PyTree, params: PyTree = None) -> dict[str, Array]:
+    """The floating-point leaves of `tree` by name, in float32 at least, which must fit `params`."""
+    leaves = real_params(tree)
+    if params is not None:
+        wanted = trees.shapes_of(real_params(params))
+        leaves = trees.matching_leaves(leaves, wanted, "grads", "params")
+    return {
+        k: jnp.asarray(x, linalg.statistics_dtype(jnp.result_type(x))) for k, x in leaves.items()
+    }
+
+
+def like(grads: PyTree, updates: Mapping[str, Array]) -> PyTree:
+    """`updates` in the structure and dtypes of `grads`, with zeros for integer parameters."""
+    return trees.fill(grads, [updates[k].astype(x.dtype) for k, x in real_params(grads).items()])
+
+
+def masked(mask: PyTree, params: PyTree) -> list[str]:
+    """The names of the floating-point parameters that `mask` selects."""
+    try:
+        return Options(masked, wrt=mask).selected(params)
+    except ValueError as error:
+        raise ValueError(str(error).replace("wrt", "mask", 1)) from None
+
+
+def _whole(params: PyTree, whole: PyTree, remedy: str) -> PyTree:
+    """All the parameters that the loss needs, of which optax may have hidden some in `params`."""
+    if whole is not None:
+        return as_arrays(whole)
+    leaves = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
+    if any(isinstance(x, optax.MaskedNode) for x in leaves):
+        raise ValueError(
+            "optax.masked or optax.partition hides some parameters from this optimizer, and "
+            f"loss_fn needs them all. {remedy}"
+        )
+    return as_arrays(required(params))
+
+
+def statistics_outline(
+    options: Options, params: PyTree, example_params: PyTree, example_args: tuple
+) -> Statistics:
+    """The shapes of the statistics of `params`."""
+    whole = _whole(params, example_params, "Build it with example_params=params.")
+    shapes = outline(options, options.plan(whole, example_args, list(real_params(params))))
+    if not shapes:
+        raise ValueError(
+            "None of this optimizer's parameters has curvature. Select with wrt at least one on "
+            "which a marked loss depends."
+        )
+    return shapes  # type: ignore[return-value]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Where one update gets its curvature.
+
+    Attributes:
+        layout: The blocks.
+        outline: The shapes of their statistics.
+        estimate: Gives the statistics, averaged over the replicas, for a random key.
+        ready: Whether they were handed over, and so cost nothing.
+        loss: Gives the batch's loss after a step in the named parameters, if there is a batch.
+    """
+
+    layout: Layout
+    outline: Any
+    estimate: Callable[[Array], Statistics]
+    ready: bool
+    loss: Callable[[Mapping[str, Array]], Array] | None
+
+
+def source(
+    options: Options,
+    names: Sequence[str],
+    params: PyTree,
+    loss_args: Any,
+    factors: Any,
+    loss_params: PyTree,
+) -> Source:
+    """Reads `update`'s arguments, for an optimizer of the parameters `names`."""
+    axis_name = options.axis_name
+    replicas.check_bound(axis_name)
+    if loss_args is None:
+        if factors is None:
+            raise ValueError(_NO_BATCH)
+        return _ready(factors, names, None)
+    args = check_args("loss_args", loss_args)
+    whole = _whole(params, loss_params, "Call update(..., loss_params=params).")
+
+    def loss(step: Mapping[str, Array]) -> Array:
+        leaves = trees.named_leaves(whole)
+        leaves |= {k: (leaves[k] + x).astype(leaves[k].dtype) for k, x in step.items()}
+        moved = own_params(jax.tree.structure(whole).unflatten(leaves.values()), axis_name)
+        return replicas.pmean(
+            check_total(options.loss_fn(moved, *args), options.has_aux)[0], axis_name
+        )
+
+    if factors is not None:
+        return _ready(factors, names, loss)
+    plan = options.plan(own_params(whole, axis_name), args, names)
+
+    def estimate(key: Array) -> Statistics:
+        return replicas.pmean(Passes(options, plan, key).statistics(), axis_name)
+
+    return Source(plan.layout, outline(options, plan), estimate, False, loss)
+
+
+def _ready(factors: Any, names: Sequence[str], loss: Callable | None) -> Source:
+    if not isinstance(factors, Factors):
+        raise TypeError(
+            f"factors is a {type(factors).__name__}. Pass the `factors` of what "
+            "jaxcurv.fisher_estimator returns, or a sum or mean of them."
+        )
+    blocks = tuple(block for block in factors.layout.blocks if block.weight.name in names)
+    diagonals = tuple(name for name in factors.layout.diagonals if name in names)
+    if hidden := [x.bias.name for x in blocks if x.bias and x.bias.name not in names]:
+        raise ValueError(
+            f"factors holds biases that are hidden from this optimizer:{trees.listing(hidden)}"
+            "Estimate them with the optimizer's mask as wrt."
+        )
+    own = {name: factors.blocks[name] for name in (*(block.name for block in blocks), *diagonals)}
+    return Source(Layout(blocks, diagonals), own, lambda key: own, True, loss)
+
+
+def check_state(stored: PyTree, expected: PyTree) -> None:
+    """Raises unless a part of the state has the names and shapes of `expected`."""
+    found, wanted = trees.shapes_of(stored), trees.shapes_of(expected)
+    faults = [
+        f"{name}: {found.get(name, 'absent')} in the state, {wanted.get(name, 'absent')} here"
+        for name in wanted | found
+        if found.get(name) != wanted.get(name)
+    ]
+    if faults:
+        raise ValueError(
+            f"state does not fit this model:{trees.listing(faults)}Pass a state that init made "
+            "for the same parameters, loss function and options."
+        )

@@ -1,0 +1,284 @@
+"""K-FAC as optax gradient transformations."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxcurv import linalg, trees
+from jaxcurv.optim import curvature, inputs, settings
+from jaxcurv.optim.curvature import Curvature, Refresher, keep_unless
+from jaxcurv.optim.steps import StepControl
+from jaxcurv.options import Options
+from jaxcurv.trees import PyTree
+
+
+class ScaleByKfacState(NamedTuple):
+    """The state of `scale_by_kfac`.
+
+    Attributes:
+        count: The steps taken.
+        skipped: The steps left out because a gradient or a factor was not finite.
+        damping: That of the inverses in use; its mean over all entries, where it is chosen.
+        key: The data of the random key.
+        curvature: The running factors and their inverses.
+    """
+
+    count: Array
+    skipped: Array
+    damping: Array
+    key: Array
+    curvature: Curvature
+
+
+class KfacState(NamedTuple):
+    """The state of `kfac`: that of `scale_by_kfac`, and these.
+
+    Attributes:
+        learning_rate: The one given, or else the last step's trust radius.
+        reduction_ratio: By how much the last measured step lowered its batch's loss, over what the
+            quadratic model predicted. It is 1 until the first measurement.
+        gain: The share of a full step that those measurements allow.
+        momentum: The decaying sum of gradients, by parameter.
+    """
+
+    count: Array
+    skipped: Array
+    damping: Array
+    key: Array
+    curvature: Curvature
+    learning_rate: Array
+    reduction_ratio: Array
+    gain: Array
+    momentum: dict[str, Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Preconditioner:
+    """What both transformations do."""
+
+    options: Options
+    refresher: Refresher
+    example_args: tuple
+    example_params: PyTree
+    seed: Any
+
+    def init(self, params: PyTree) -> ScaleByKfacState:
+        outline = inputs.statistics_outline(
+            self.options, params, self.example_params, self.example_args
+        )
+        dtype = linalg.statistics_dtype(*(x.dtype for x in jax.tree.leaves(outline)))
+        return ScaleByKfacState(
+            count=jnp.zeros((), jnp.int32),
+            skipped=jnp.zeros((), jnp.int32),
+            damping=jnp.zeros((), dtype),
+            key=jax.random.key_data(jax.random.key(self.seed, impl="threefry2x32")),
+            curvature=curvature.blank(outline, dtype),
+        )
+
+    def apply(
+        self, state: Any, source: inputs.Source, grads: dict[str, Array], v: dict[str, Array]
+    ) -> tuple[dict[str, Array], Any, Array]:
+        """`F⁻¹v`, the next state, and whether the step counts. If not, the first holds anything."""
+        inputs.check_state(state.curvature.statistics, source.outline)
+
+        def estimate() -> Any:
+            key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
+            return source.estimate(jax.random.fold_in(key, state.count))
+
+        new, finite = self.refresher.refresh(
+            state.curvature, state.count, grads, estimate, source.ready
+        )
+        direction = curvature.precondition(source.layout, new, v)
+        # One NaN or infinity anywhere in either vector reaches their inner product.
+        good = finite & jnp.isfinite(curvature.inner(v, direction))
+        state = state._replace(
+            count=jnp.where(good, optax.safe_increment(state.count), state.count),
+            skipped=jnp.where(good, state.skipped, optax.safe_increment(state.skipped)),
+            damping=new.damping,
+            curvature=new,
+        )
+        return direction, state, good
+
+
+def _transformation(
+    init: Callable, options: Options, step: Callable
+) -> optax.GradientTransformationExtraArgs:
+    """Wraps `step(named gradients, state, params, source)` in optax's interface."""
+
+    @trees.jit_arrays
+    def compiled(grads: PyTree, state: Any, params: PyTree, *given: Any) -> tuple[dict, Any]:
+        named = inputs.floats(grads, params)
+        return step(named, state, params, inputs.source(options, list(named), params, *given))
+
+    def update(
+        grads: PyTree,
+        state: Any,
+        params: PyTree = None,
+        *,
+        loss_args: tuple | None = None,
+        factors: Any = None,
+        loss_params: PyTree = None,
+        **for_other_links: Any,
+    ) -> tuple[PyTree, Any]:
+        real = jax.tree.map(inputs.as_gradient, grads)
+        updates, state = compiled(real, state, params, loss_args, factors, loss_params)
+        return inputs.like(real, updates), state
+
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+def scale_by_kfac(
+    loss_fn: Callable,
+    example_args: tuple,
+    *,
+    damping: optax.ScalarOrSchedule | None = None,
+    decay: ArrayLike = 0.9,
+    statistics_period: int | None = None,
+    inverse_period: int | None = None,
+    example_params: PyTree = None,
+    seed: int = 0,
+    **estimator_options: Any,
+) -> optax.GradientTransformationExtraArgs:
+    """Multiplies gradients by the inverse of the damped Kronecker-factored curvature: `+F⁻¹g`.
+
+    Call `update(grads, state, params, loss_args=...)` with the arguments that follow `params` in
+    `loss_fn`, or pass ready `factors=` from `fisher_estimator`. With `axis_name`, `grads` and
+    `factors` must already be averaged over the replicas. If a gradient or a factor is not finite,
+    the update is zero, `state.skipped` goes up and the rest of the state stays as it was.
+
+    Args:
+        loss_fn: `loss_fn(params, *args)`, a scalar that depends on at least one marked loss.
+        example_args: Such `args`, for their structure. Later batches may differ in size and length.
+        damping: A number or a schedule, shared between each block's factors. It takes effect when
+            they are next inverted. By default each block gets a hundredth of its mean eigenvalue.
+        decay: The weight that the running factors keep at each refresh.
+        statistics_period: The steps between estimates of the factors. By default it grows from 1 to
+            50, as half the square root of the step count. Ready `factors` are always taken.
+        inverse_period: The steps between inversions; by default, every second estimate.
+        example_params: All the parameters, where `optax.masked` or `optax.partition` hides some.
+            Pass them to `update` as `loss_params=` too.
+        seed: The seed of the random modes.
+        estimator_options: Those of `fisher_estimator`, such as `mode`, `has_aux` and `axis_name`.
+
+    >>> import jax, jax.numpy as jnp, jaxcurv
+    >>> def loss_fn(w, x):
+    ...     return jaxcurv.losses.l2_loss(x @ w).mean()
+    >>> w, x = jnp.array([3.0, -1.0]), jnp.array([[1.0, 2.0], [0.0, 4.0]])
+    >>> tx = jaxcurv.scale_by_kfac(loss_fn, (x,), mode="exact", damping=0.0)
+    >>> newton_step, _ = tx.update(jax.grad(loss_fn)(w, x), tx.init(w), w, loss_args=(x,))
+    >>> newton_step.round(2).tolist()
+    [3.0, -1.0]
+    """
+    options = inputs.options(loss_fn, estimator_options)
+    refresher = Refresher(damping, decay, statistics_period, inverse_period, options.axis_name)
+    example_args = inputs.check_args("example_args", example_args)
+    preconditioner = _Preconditioner(options, refresher, example_args, example_params, seed)
+
+    def step(grads: dict, state: Any, params: PyTree, source: inputs.Source) -> tuple[dict, Any]:
+        direction, state, good = preconditioner.apply(state, source, grads, grads)
+        return {name: jnp.where(good, x, 0) for name, x in direction.items()}, state
+
+    return _transformation(preconditioner.init, options, step)
+
+
+def kfac(
+    loss_fn: Callable,
+    example_args: tuple,
+    *,
+    learning_rate: optax.ScalarOrSchedule | None = None,
+    damping: optax.ScalarOrSchedule | None = None,
+    momentum: ArrayLike | None = None,
+    trust_radius: optax.ScalarOrSchedule | None = None,
+    norm_constraint: optax.ScalarOrSchedule | None = None,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    mask: PyTree = None,
+    decay: ArrayLike = 0.9,
+    statistics_period: int | None = None,
+    inverse_period: int | None = None,
+    example_params: PyTree = None,
+    seed: int = 0,
+    **estimator_options: Any,
+) -> optax.GradientTransformationExtraArgs:
+    """The K-FAC optimizer. Its updates go straight to `optax.apply_updates`.
+
+    A step is `-learning_rate · F⁻¹u`, where `u` is the gradient with Nesterov momentum. `update`
+    and the arguments that are not listed here are those of `scale_by_kfac`.
+
+    Args:
+        learning_rate: A number or a schedule. By default each block takes the Newton step, or as
+            much of it as fits its trust region, and all shrink while steps raise the loss.
+        momentum: The decay of the sum of gradients; by default 0.8.
+        trust_radius: The most that one step may change a block, relative to the size of its
+            weights. By default it starts at 0.08 and falls as `1/√steps`. With a `learning_rate`
+            it is 0.1 by default and shortens the step as a whole; `math.inf` turns it off.
+        norm_constraint: A bound `c`, which scales a step by `min(1, √(c / (η² uᵀF⁻¹u)))`.
+        weight_decay: Each step also takes `state.learning_rate · weight_decay · params` away.
+        mask: The parameters that decay, as in `optax.adamw`.
+
+    >>> import jax, jax.numpy as jnp, jaxcurv, optax
+    >>> def loss_fn(w, x, y):
+    ...     return jaxcurv.losses.squared_error(x @ w, y).mean()
+    >>> x = jax.random.normal(jax.random.key(0), (64, 3)) * jnp.array([0.3, 1.0, 3.0])
+    >>> y, w = x @ jnp.array([1.0, -1.0, 0.5]), jnp.zeros(3)
+    >>> tx = jaxcurv.kfac(loss_fn, example_args=(x, y))
+    >>> state = tx.init(w)
+    >>> for _ in range(80):
+    ...     updates, state = tx.update(jax.grad(loss_fn)(w, x, y), state, w, loss_args=(x, y))
+    ...     w = optax.apply_updates(w, updates)
+    >>> w.round(2).tolist()
+    [1.0, -1.0, 0.5]
+    """
+    options = inputs.options(loss_fn, estimator_options)
+    refresher = Refresher(damping, decay, statistics_period, inverse_period, options.axis_name)
+    example_args = inputs.check_args("example_args", example_args)
+    preconditioner = _Preconditioner(options, refresher, example_args, example_params, seed)
+    control = StepControl(learning_rate, momentum, trust_radius, norm_constraint)
+    settings.check("weight_decay", weight_decay, settings.NON_NEGATIVE, False, schedule=True)
+
+    def init(params: PyTree) -> KfacState:
+        state = preconditioner.init(params)
+        rate, ratio, gain = (
+            jnp.full_like(state.damping, x) for x in (control.size(state.count), 1, 1)
+        )
+        zeros = jax.tree.map(jnp.zeros_like, inputs.floats(params))
+        return KfacState(*state, rate, ratio, gain, zeros)
+
+    def step(
+        grads: dict, old: KfacState, params: PyTree, source: inputs.Source
+    ) -> tuple[dict, Any]:
+        weights = inputs.floats(inputs.required(params))
+        inputs.check_state(old.momentum, grads)
+        total, smoothed = control.smooth(old.count, old.momentum, grads)
+        direction, state, good = preconditioner.apply(old, source, grads, smoothed)
+        steps = control.step(
+            old.count, source.layout, state.curvature, smoothed, direction, weights
+        )
+        steps = {
+            name: jnp.where(good, old.gain * x, 0).astype(x.dtype) for name, x in steps.items()
+        }
+
+        measured = old.reduction_ratio, old.gain
+        if source.loss is not None:
+            # The cost is two forward passes, so it is paid only when the factors are inverted.
+            due = good & (state.curvature.inverses_due != old.curvature.inverses_due)
+            measured = lax.cond(
+                due,
+                lambda: control.measure(source, state.curvature, grads, steps, *measured),
+                lambda: measured,
+            )
+        rate = old.gain * control.size(old.count)
+        shrink = jnp.where(good, rate * settings.at_step(weight_decay, old.count), 0)
+        for name in inputs.masked(mask, params):
+            steps[name] -= shrink.astype(steps[name].dtype) * weights[name]
+        rate, total = keep_unless(good, (rate, total), (old.learning_rate, old.momentum))
+        return steps, state._replace(
+            learning_rate=rate, reduction_ratio=measured[0], gain=measured[1], momentum=total
+        )
+
+    return _transformation(init, options, step)
