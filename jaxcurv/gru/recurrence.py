@@ -81,18 +81,17 @@ def _scan_jvp(remat: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tupl
 
     def advance(h: Array, inputs: tuple) -> tuple[Array, tuple]:
         gates = _gates(weights, inputs[0], h, inputs[1])
-        h = _mix(gates, h)
-        return h, (h, None if remat else gates)
+        return _mix(gates, h), (h, None if remat else gates)
 
-    h, (states, gates) = lax.scan(advance, h0, (xs, live))
+    h, (hs, gates) = lax.scan(advance, h0, (xs, live))
     chunks = jax.tree.map(
-        lambda x: x.reshape(len(x) // length, length, *x.shape[1:]), (xs, d_xs, live, states, gates)
+        lambda x: x.reshape(len(x) // length, length, *x.shape[1:]), (xs, d_xs, live, hs, gates)
     )
-    starts = jnp.concatenate([h0[None], states[length - 1 :: length]])[:-1]
+    states = jnp.concatenate([hs[1:], h[None]])
     # Without recomputation, the transpose would stack every product of gates over all of time.
     chunk = _recomputed(functools.partial(_chunk_tangent, weights, d_weights))
-    d_h, d_states = lax.scan(chunk, d_h0, (starts, *chunks))
-    return (h, states[:time]), (d_h, d_states.reshape(states.shape)[:time])
+    d_h, d_states = lax.scan(chunk, d_h0, chunks)
+    return (h, states[:time]), (d_h, d_states.reshape(hs.shape)[:time])
 
 
 def _chunk_length(time: int, batch: int) -> int:
@@ -103,12 +102,11 @@ def _chunk_length(time: int, batch: int) -> int:
 
 def _chunk_tangent(weights: Cell, d_weights: Cell, d_h: Array, chunk: tuple) -> tuple[Array, Array]:
     """Carries the state's tangent through one chunk."""
-    start, xs, d_xs, live, states, gates = chunk
-    hs = jnp.concatenate([start[None], states[:-1]])
+    xs, d_xs, live, hs, gates = chunk
     if gates is None:  # With the states known, the steps no longer wait for each other.
         gates = _gates(weights, xs, hs, live)
-    from_xs = _plus(d_xs @ weights["w_ih"] + xs @ d_weights["w_ih"], d_weights["b_ih"])
-    from_hs = _plus(hs @ d_weights["w_hh"], d_weights["b_hh"])
+    from_xs = _plus(d_xs @ weights["w_ih"] + _product(xs, d_weights["w_ih"]), d_weights["b_ih"])
+    from_hs = _plus(_product(hs, d_weights["w_hh"]), d_weights["b_hh"])
 
     def advance(d_h: Array, inputs: tuple) -> tuple[Array, Array]:
         (r, z, n, hn), h, from_x, from_h = inputs
@@ -119,3 +117,12 @@ def _chunk_tangent(weights: Cell, d_weights: Cell, d_h: Array, chunk: tuple) -> 
         return d_h, d_h
 
     return lax.scan(_recomputed(advance), d_h, (gates, hs, from_xs, from_hs))
+
+
+def _product(rows: Array, matrix: Array) -> Array:
+    """`rows @ matrix` for a chunk, in the form that transposes to the fastest weight gradient."""
+    # To contract time and batch as two axes, XLA first transposes the cotangents in memory.
+    # Merging the axes spares that, but would gather a batch that is sharded.
+    if jax.device_count() > 1 or not jax.typeof(rows).sharding.mesh.empty:
+        return rows @ matrix
+    return (lax.collapse(rows, 0, 2) @ matrix).reshape(*rows.shape[:2], matrix.shape[1])

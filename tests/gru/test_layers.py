@@ -57,7 +57,11 @@ def dot(a, b):
 
 
 @pytest.mark.parametrize(("name", "remat"), [("gru", False), ("gru_bidirectional", True)])
-def test_values_and_gradients_match_pytorch(x64, reference, name, remat):
+@pytest.mark.parametrize("devices", [1, 8])
+def test_values_and_gradients_match_pytorch(x64, reference, monkeypatch, name, remat, devices):
+    # A lone device takes its own path, which a trace cached for eight would hide.
+    monkeypatch.setattr(jax, "device_count", lambda: devices)
+    gru.layers._layers.clear_cache()
     data = reference(name)
     params, grads = (
         gru.from_torch({k.split("/")[1]: x for k, x in data.items() if k.startswith(f"{group}/")})
@@ -111,17 +115,19 @@ def test_hessian_products_match_differences_of_gradients(x64, remat):
 
 
 @pytest.mark.parametrize(
-    ("options", "remat"),
+    ("options", "num_layers", "bidirectional", "remat"),
     [
-        ({"mode": "empirical"}, False),
-        ({"mode": "exact", "sharing": "reduce"}, False),
-        ({"mode": "empirical"}, True),
+        ({"mode": "empirical"}, 2, False, False),
+        ({"mode": "exact", "sharing": "reduce"}, 1, True, False),
+        ({"mode": "empirical"}, 1, False, True),
     ],
 )
-def test_kronecker_factors_equal_those_of_an_unrolled_gru(x64, options, remat):
-    params = {"embed": normal(2, 2), "gru": weights(2, 2, 1 if remat else 2, not remat)}
+def test_kronecker_factors_equal_those_of_an_unrolled_gru(
+    x64, options, num_layers, bidirectional, remat
+):
+    params = {"embed": normal(2, 2), "gru": weights(2, 2, num_layers, bidirectional)}
     xs, lengths = normal(4, 3, 2), np.array([3, 1, 2, 3])
-    h0 = normal(1 if remat else 4, 4, 2)
+    h0 = normal(num_layers * (1 + bidirectional), 4, 2)
 
     def factors(apply):
         def loss_fn(params, xs):
