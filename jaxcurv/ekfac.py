@@ -11,6 +11,7 @@ from jax import Array
 from jaxcurv import linalg, modes, replicas, trees
 from jaxcurv.blocks.linear import indices
 from jaxcurv.bundle import Bundle
+from jaxcurv.convolutions import channels_last
 from jaxcurv.dataset import find_dataset
 from jaxcurv.estimator import as_arrays, fisher_estimator, own_params
 from jaxcurv.factors import Eigenfactors, Factors
@@ -71,6 +72,7 @@ def _eigenvalues(problem: Bundle, bases: Statistics, *args: Any, key: Array | No
     plan = options.plan(own_params(params, options.axis_name), args)
     passes = Passes(options, plan, key, by_example=True)
 
+    @channels_last
     def one_pass(index: Array) -> Statistics:
         sinks = passes.pull_back(passes.seeds(index))[1]
 

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxcurv import curvature, modes, trees
 from jaxcurv.bundle import Bundle
+from jaxcurv.convolutions import channels_last
 from jaxcurv.dataset import Dataset, find_dataset
 from jaxcurv.estimator import as_arrays
 from jaxcurv.matrix import Matrix, Product, Space, check_damping
@@ -129,7 +130,7 @@ class _Curvature(Operator):
         return self.data.pool(_product, self.problem, v, key=self.key)
 
     def prepare(self) -> Product:
-        return _prepare(self.problem, (), self.key) if self.data is None else self.multiply
+        return self.multiply if self.data else channels_last(_prepare(self.problem, (), self.key))
 
     def _formula(self) -> str:
         return self.name if self.data is None else f"{self.name} of a data set"
@@ -141,7 +142,7 @@ def _prepare(problem: Bundle, batch: tuple, key: Array | None) -> Product:
 
 
 def _product(problem: Bundle, v: dict[str, Array], *batch: Any, key: Array | None = None) -> PyTree:
-    return _prepare(problem, batch, key)(v)
+    return channels_last(lambda v: _prepare(problem, batch, key)(v))(v)
 
 
 _compiled_product = jax.jit(_product)
