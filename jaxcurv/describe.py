@@ -28,7 +28,7 @@ def describe(loss_fn: Callable, params: PyTree, *args: Any, **options: Any) -> T
     >>> jaxcurv.describe(loss_fn, params, jnp.ones((8, 4)))
     parameter  shape   block            factors    memory  reason
     b          (3,)    Kronecker, in w
-    v          (3, 2)  diagonal         diag 6     24 B    it passes through `sin`, not a linear layer
+    v          (3, 2)  diagonal         diag 6     24 B    it passes through `sin`, not a layer
     w          (4, 3)  Kronecker dense  5×5 ⊗ 3×3  140 B
     164 B in all; max_factor_size=4097
     """
@@ -75,7 +75,7 @@ def _notes(plan: Plan, name: str, own: list[Block]) -> list[str]:
         return ["no marked loss depends on it" if name in plan.unused else "no gradient reaches it"]
     uses = [use for block in own for term in plan.kronecker[block] for use in term]
     notes = []
-    if any(plan.row_examples(use) is None for use in uses):
+    if any(map(plan.unmatched, own)):
         notes.append("its rows cannot be matched to examples; any that they share add noise to G")
     if any(plan.uses.entered.intersection(use.tap.op.ancestors) for use in uses):
         notes.append("the custom rule around it is taken to be the derivative of its function")

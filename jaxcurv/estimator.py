@@ -55,13 +55,14 @@ def fisher_estimator(
         mode: What is sent back from the model's outputs, in any letter case. "gradients" draws
             targets from the model and "empirical" takes the data's. "curvature_prop" sends a square
             root of the loss's Fisher times random signs, and "exact" each of its columns in turn;
-            "curvature_prop_GGN" and "exact_GGN" do so with its Hessian. The random modes need `key`.
+            "curvature_prop_GGN" and "exact_GGN" do so with its Hessian. Random modes need `key`.
         has_aux: Whether `loss_fn` returns `(scalar, aux)`.
-        axis_name: The mapped axis or axes over which to average. `loss_fn` returns the replica's own
-            loss; all results but `aux` are means over the replicas.
+        axis_name: The mapped axis or axes over which to average. `loss_fn` returns the replica's
+            own loss; all results but `aux` are means over the replicas.
         sharing: "expand" makes each position, time step and use of a weight a row of its own.
             "reduce" first averages inputs and sums cotangents within each example.
-        rows: "live" leaves rows that no cotangent reaches, such as padding, out of `A`. "all" does not.
+        rows: "live" leaves rows that no cotangent reaches, such as padding, out of `A`;
+            "all" counts them.
         num_samples: How many passes the random modes average.
         compute_params_stats: Whether to carry `w · s` to the parameters too.
         wrt: A mask, as `optax.masked` takes one, of the parameters that get curvature.

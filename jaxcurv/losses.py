@@ -21,7 +21,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcurv import trees
-from jaxcurv.tracing.marks import Loss, Root, mark
+from jaxcurv.tracing.marks import Loss, Noise, Root, mark
 
 __all__ = [
     "convex",
@@ -67,14 +67,14 @@ def identity_loss(x: ArrayLike, reduction: str | int = "none") -> Array:
     return _REDUCTIONS[name](mark(_IDENTITY, x, x[..., None]))
 
 
-def _categorical(name: str, expected: Callable[[Array, Array], Array]) -> Loss:
+def _categorical(name: str, expected: Callable[[Array, Array, Array], Array]) -> Loss:
     """Cross-entropy with labels that add up to `mass`, which scales its Fisher and Hessian."""
 
     def gradient(logits: Array, labels: Array, mass: Array) -> Array:
-        return mass * jax.nn.softmax(logits) - expected(labels, logits) * (mass != 0)
+        return mass * jax.nn.softmax(logits) - expected(labels, logits, mass)
 
-    def sample(key: Array, logits: Array, labels: Array, mass: Array) -> Array:
-        drawn = _one_hot(jax.random.categorical(key, logits), logits)
+    def sample(noise: Noise, logits: Array, labels: Array, mass: Array) -> Array:
+        drawn = _one_hot(noise.draw(jax.random.categorical, logits), logits)
         return jnp.sqrt(jnp.maximum(mass, 0)) * (jax.nn.softmax(logits) - drawn)
 
     def root(logits: Array, labels: Array, mass: Array) -> Root:
@@ -91,8 +91,11 @@ def _one_hot(labels: Array, logits: Array) -> Array:
     return jax.nn.one_hot(labels.astype(jnp.int32) % classes, classes, dtype=logits.dtype)
 
 
-_SOFT_LABELS = _categorical("softmax_cross_entropy", lambda labels, logits: labels)
-_INTEGER_LABELS = _categorical("softmax_cross_entropy_with_integer_labels", _one_hot)
+_SOFT_LABELS = _categorical("softmax_cross_entropy", lambda labels, logits, mass: labels)
+_INTEGER_LABELS = _categorical(
+    "softmax_cross_entropy_with_integer_labels",
+    lambda labels, logits, mass: mass * _one_hot(labels, logits),
+)
 
 
 def _classes_last(x: ArrayLike, shape: tuple[int, ...], axis: Axis | None) -> Array:
@@ -143,9 +146,9 @@ def softmax_cross_entropy_with_integer_labels(
     return mark(_INTEGER_LABELS, values, logits, jnp.broadcast_to(labels, values.shape), mass)
 
 
-def _bernoulli_sample(key: Array, logits: Array, labels: Array) -> Array:
+def _bernoulli_sample(noise: Noise, logits: Array, labels: Array) -> Array:
     p = jax.nn.sigmoid(logits)
-    return p - jax.random.bernoulli(key, p).astype(p.dtype)
+    return p - noise.draw(jax.random.bernoulli, p).astype(p.dtype)
 
 
 def _bernoulli_root(logits: Array, labels: Array) -> Root:
@@ -172,14 +175,18 @@ def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
     return _mark_elementwise(_BERNOULLI, values, logits, labels)
 
 
+def _normal(key: Array, like: Array) -> Array:
+    return jnp.zeros_like(like) + jax.random.normal(key, like.shape, like.dtype)
+
+
 def _quadratic(name: str, precision: float) -> Loss:
     """`precision · r² / 2` of a residual `r`: a Gaussian of variance `1 / precision`."""
 
     def root(residual: Array) -> Root:
         return lambda z: math.sqrt(precision) * z
 
-    def sample(key: Array, residual: Array) -> Array:
-        return root(residual)(jax.random.normal(key, residual.shape, residual.dtype))
+    def sample(noise: Noise, residual: Array) -> Array:
+        return root(residual)(noise.draw(_normal, residual))
 
     return Loss(name, lambda residual: precision * residual, sample, root, root)
 
@@ -210,8 +217,8 @@ def _gaussian_gradient(outputs: Array, standardized: Array | None = None) -> Arr
     return jnp.stack([z * inverse_deviation, (1 - z**2) / 2], -1)
 
 
-def _gaussian_sample(key: Array, outputs: Array) -> Array:
-    return _gaussian_gradient(outputs, jax.random.normal(key, outputs.shape[:-1], outputs.dtype))
+def _gaussian_sample(noise: Noise, outputs: Array) -> Array:
+    return _gaussian_gradient(outputs, noise.draw(_normal, outputs[..., 0]))
 
 
 def _gaussian_root(outputs: Array) -> Root:
@@ -242,7 +249,7 @@ def gaussian_negative_log_likelihood(
             f"mean has shape {jnp.shape(mean)} and targets {jnp.shape(targets)}. Make them equal."
         )
     residual = _residual(mean, targets)
-    log_variance = jnp.broadcast_to(log_variance, residual.shape)
+    log_variance = jnp.zeros_like(residual) + jnp.broadcast_to(log_variance, residual.shape)
     values = (residual**2 * jnp.exp(-log_variance) + log_variance + math.log(2 * math.pi)) / 2
     return mark(_GAUSSIAN, values, jnp.stack([residual, log_variance], -1))
 
@@ -299,9 +306,9 @@ def _by_autodiff(gradient: Callable, draw: Callable | None, ndim: int) -> Loss:
     def gradients(outputs: Array, *targets: Array) -> Array:
         return mapped(gradient, outputs)(outputs, *targets)
 
-    def sample(key: Array, outputs: Array, _: Array, *others: Array) -> Array:
+    def sample(noise: Noise, outputs: Array, _: Array, *others: Array) -> Array:
         assert draw is not None
-        keys = jax.random.split(key, outputs.shape[: outputs.ndim - ndim])
+        keys = jax.random.split(noise.own_key, outputs.shape[: outputs.ndim - ndim])
         return gradients(outputs, mapped(draw, outputs)(keys, outputs), *others)
 
     def root(outputs: Array, *targets: Array) -> Root:

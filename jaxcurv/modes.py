@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv import linalg
+from jaxcurv.tracing.marks import Noise
 from jaxcurv.tracing.model import Mark
 
 MAX_EXACT_PASSES = 100_000
@@ -92,12 +93,17 @@ def signs(number: int, examples: Array) -> Array:
     return jax.vmap(lambda i: jax.random.rademacher(jax.random.fold_in(key, i), ()))(examples)
 
 
+def _random_signs(key: Array, x: Array) -> Array:
+    return jnp.zeros_like(x) + jax.random.rademacher(key, x.shape, x.dtype)
+
+
 def directions(
     mode: Mode,
     marks: Sequence[Mark],
     outputs: Sequence[Array],
     targets: Sequence[Sequence[Array]],
     key: Array | None,
+    replica: Array | int = 0,
 ) -> Callable[[Array | int], list[Array]]:
     """The function from a pass's number to each mark's `s`, in float32 at least."""
     outputs = [x.astype(linalg.statistics_dtype(x.dtype)) for x in outputs]
@@ -107,17 +113,18 @@ def directions(
         mark, x = marks[number], outputs[number]
         rule, operands = getattr(mark.loss, mode.needs), (x, *targets[number])
 
-        def key_of(index: Array | int) -> Array:
+        def noise(index: Array | int) -> Noise:
             assert key is not None
-            return jax.random.fold_in(jax.random.fold_in(key, number), index)
+            folded = jax.random.fold_in(jax.random.fold_in(key, number), index)
+            return Noise(folded, replica, mark.example_axis)
 
         if mode.needs == "gradient":
             return lambda index: rule(*operands)
         if mode.needs == "sample":
-            return lambda index: rule(key_of(index), *operands)
+            return lambda index: rule(noise(index), *operands)
         root = rule(*operands)
         if mode.random:
-            return lambda index: root(jax.random.rademacher(key_of(index), x.shape, x.dtype))
+            return lambda index: root(noise(index).draw(_random_signs, x))
         shape = [1 if axis == mark.example_axis else n for axis, n in enumerate(x.shape)]
         columns = start + jnp.arange(math.prod(shape)).reshape(shape)
         return lambda index: root(jnp.zeros_like(x) + (columns == index))

@@ -49,6 +49,10 @@ class Passes:
         modes.check_key(self.mode, key)
         check_linear_rules(model)
         self.count = modes.count_passes(self.mode, model.marks, options.num_samples)
+        # Batch norm cancels what all examples send alike, and a row that they share adds it up.
+        # Signs turn either into independent noise, and change nothing elsewhere.
+        shared = any(map(plan.unmatched, plan.kronecker))
+        self.signed = self.mode.exact or (shared and not self.mode.random)
         by_example = by_example or options.sharing == "reduce"
         self.tapped = Tapped(plan, options.max_factor_size, options.rows == "all", by_example)
 
@@ -62,9 +66,9 @@ class Passes:
         self.outputs, self._pullback, targets = jax.vjp(
             forward, model.param_values, self.tapped.sinks(zeros), has_aux=True
         )
-        if self.mode.random and axis_name is not None:
-            key = jax.random.fold_in(key, replicas.replica_index(axis_name))  # type: ignore[arg-type]
-        self.directions = modes.directions(self.mode, model.marks, self.outputs, targets, key)
+        self.directions = modes.directions(
+            self.mode, model.marks, self.outputs, targets, key, replicas.replica_index(axis_name)
+        )
 
     def pull_back(self, seeds: list[Array]) -> tuple[dict[str, Array], dict]:
         """The cotangents of the parameters, and of each use's sink."""
@@ -86,8 +90,7 @@ class Passes:
         share = 1 / math.sqrt(self.count) if self.mode.random else 1
         pairs = zip(self.weights, self.directions(index), strict=True)
         seeds = [modes.weigh(share * modes.root_weight(w), s) for w, s in pairs]
-        # Batch norm cancels what all examples send alike; signs turn that into independent noise.
-        return self.per_example(modes.signs, seeds) if self.mode.exact else seeds
+        return self.per_example(_signs, seeds) if self.signed else seeds
 
     def params_stats(self) -> dict[str, Array]:
         """`w · s`, over all passes, carried to the parameters."""
@@ -201,17 +204,13 @@ class Passes:
             probed = {
                 name: params[name].astype(self.tapped.dtype(name)) for name in self.plan.probed
             }
-            if self.mode.random:
-                return {name: x**2 for name, x in probed.items()}
             # Squaring the sum over replicas gives what one device would, on the whole batch.
             return {k: num_replicas * x**2 for k, x in replicas.pmean(probed, axis_name).items()}
 
         if self.mode.random:
             return square(params)
         groups = min(self.plan.examples * num_replicas, MAX_PROBES)
-        signed = (
-            seeds if self.mode.exact else self.per_example(lambda _, i: modes.signs(0, i), seeds)
-        )
+        signed = seeds if self.signed else self.per_example(_signs, seeds)
 
         def probe(group: Array) -> dict[str, Array]:
             return square(
@@ -219,6 +218,11 @@ class Passes:
             )
 
         return sum_over(groups, probe)
+
+
+def _signs(number: int, examples: Array) -> Array:
+    """The same for every mark, so that the losses of one example keep their cross terms."""
+    return modes.signs(0, examples)
 
 
 def _by_step(use: Linear, rows: Rows) -> Rows:

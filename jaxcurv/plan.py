@@ -52,7 +52,8 @@ class Plan:
     def __init__(self, model: Model, names: Collection[str], allow_unused: bool) -> None:
         self.model, self.names = model, names
         self.examples = max(mark.examples for mark in model.marks)
-        self.uses = uses = Uses(model, names)
+        uses = Uses(model, names)
+        self.uses = uses = Uses(model, names, uses.layers) if uses.layers else uses
         self.reasons = dict(uses.unsupported)
         self.unused = self._unused(allow_unused)
 
@@ -131,14 +132,16 @@ class Plan:
         for use in uses:
             rank = len(parameter.shape) - len(use.scans)
             as_matrix = use.view.rank > 1 and len(use.op.outputs[0].shape) <= rank
-            if parameter.size > 1 and (as_matrix or use.op.name not in BROADCASTING):
+            if as_matrix or (use.view.is_matrix and use.op.name not in BROADCASTING):
                 what = use.op.params.get("name", use.op.name)
-                self.reasons.setdefault(name, f"it passes through `{what}`, not a linear layer")
+                self.reasons.setdefault(name, f"it passes through `{what}`, not a layer")
         small = self.examples * parameter.size <= _MAX_EXAMPLE_GRADIENTS
         if small and all(self._keeps_examples_apart(use) for use in uses):
             self.elementwise[name] = uses
         else:
             self.probed.append(name)
+            cause = "cannot be kept apart" if small else "are too large to keep"
+            self.reasons.setdefault(name, f"its examples' gradients {cause}, which adds noise")
 
     def _keeps_examples_apart(self, use: Elementwise) -> bool:
         flow = self.uses.flow
@@ -161,6 +164,10 @@ class Plan:
     def spreads(self, op: Op) -> bool:
         """Whether the examples share this linear map's result, and each can be given a copy."""
         return self.uses.flow.place(op) is None and self.uses.flow.separable(op.outputs[0])
+
+    def unmatched(self, block: Block) -> bool:
+        """Whether a block has rows that may belong to several examples at once."""
+        return any(self.row_examples(use) is None for term in self.kronecker[block] for use in term)
 
     def row_examples(self, use: Linear) -> Examples | None:
         """Which example each of a use's rows belongs to, if that can be told."""

@@ -17,12 +17,12 @@ from jax import Array, lax
 
 from jaxcurv import linalg
 from jaxcurv.blocks.elementwise import Elementwise
-from jaxcurv.blocks.linear import Rows, Tap, read_rows, summarize, summary_shapes
+from jaxcurv.blocks.linear import Rows, Saved, Tap, read_rows, summarize, summary_shapes
 from jaxcurv.plan import Plan
-from jaxcurv.sharding import replicated
+from jaxcurv.sharding import explicit_mesh, replicated, sharded_like
 from jaxcurv.tracing.evaluate import Evaluator, Scope, read
 from jaxcurv.tracing.examples import SINGLE, Examples
-from jaxcurv.tracing.program import Op, lengths, needed
+from jaxcurv.tracing.program import Node, Op, lengths, needed
 
 
 class Copies(NamedTuple):
@@ -32,13 +32,13 @@ class Copies(NamedTuple):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _tap(statistics: Callable, y: Array, source: Array, scale: Array, sink: Any) -> Array:
+def _tap(statistics: Callable, y: Array, saved: Saved, sink: Any) -> Array:
     return y
 
 
 _tap.defvjp(
-    lambda statistics, y, source, scale, sink: (y, (source, scale)),
-    lambda statistics, saved, g: (g, None, None, statistics(*saved, g)),
+    lambda statistics, y, saved, sink: (y, saved),
+    lambda statistics, saved, g: (g, None, statistics(saved, g)),
 )
 
 
@@ -101,11 +101,12 @@ class Tapped(Evaluator):
     def hands_over_rows(self, tap: Tap) -> bool:
         """Whether the sink receives the rows themselves, instead of their sums."""
         # One large product after a loop beats a small one in each of its steps, unless the user
-        # has asked to save memory there.
+        # has asked to save memory there, or the rows would have to be gathered from devices.
         recurrent = len(tap.op.scans) > len(tap.scans)
         saving = any(op.name == "remat" for op in tap.op.ancestors)
         few = tap.num_rows < max(tap.width, len(tap.outputs))
-        return self.by_example or (recurrent and few and not saving)
+        sharded = explicit_mesh(tap.op.outputs[0].aval) is not None
+        return self.by_example or (recurrent and few and not saving and not sharded)
 
     def sinks(self, zeros: Callable[[tuple, Any], Array]) -> list:
         """The zeros of each use, in the order of `stacked`."""
@@ -166,7 +167,8 @@ class Tapped(Evaluator):
         if op.name == "broadcast_in_dim":
             sizes = dict(zip(op.params["broadcast_dimensions"], op.inputs[0].shape, strict=True))
             copies = args[0].array.reshape(-1, *(sizes.get(i, 1) for i in range(len(shape))))
-            return [jnp.broadcast_to(_assign(copies, place, shape), shape)]
+            result = jnp.broadcast_to(_assign(copies, place, shape), shape)
+            return [sharded_like(result, op.outputs[0].aval)]
         return plain([_assign(x.array, place, shape) if isinstance(x, Copies) else x for x in args])
 
     def _enter(self, op: Op, args: list, results: list, scope: Scope) -> list:
@@ -180,16 +182,20 @@ class Tapped(Evaluator):
         ]
 
     def _attach(self, tap: Tap, args: list, y: Any, scope: Scope) -> Any:
+        def value(node: Node) -> Array:
+            x = read(scope, node)
+            return jnp.asarray(x.array[0] if isinstance(x, Copies) else x, self.dtypes[tap])
+
         scale = jnp.ones((), self.dtypes[tap])
         for node, power in tap.scale:
-            factor = read(scope, node)
-            factor = factor.array[0] if isinstance(factor, Copies) else factor
-            scale *= jnp.asarray(factor, scale.dtype) ** power
+            scale *= value(node) ** power
+        source = (replicated(tap.source) if tap.lookup else tap.source)(args)
+        saved = Saved(jnp.asarray(source), scale, value(tap.partner.node) if tap.partner else None)
         spreads = self.plan.spreads(tap.op)
 
         @replicated
-        def statistics(source: Array, scale: Array, g: Array) -> Any:
-            rows_of = functools.partial(read_rows, tap, source, scale, keep_all=self.keep_all)
+        def statistics(saved: Saved, g: Array) -> Any:
+            rows_of = functools.partial(read_rows, tap, saved, keep_all=self.keep_all)
             if spreads:
                 rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.vmap(rows_of)(g))
             else:
@@ -199,6 +205,5 @@ class Tapped(Evaluator):
         if spreads:
             shape = (self.plan.examples, *tap.op.outputs[0].shape)
             y = y.array if isinstance(y, Copies) else jnp.broadcast_to(y, shape)
-        source, scale = lax.stop_gradient((jnp.asarray(tap.source(args)), scale))
-        y = _tap(statistics, y, source, scale, scope[tap])
+        y = _tap(statistics, y, lax.stop_gradient(saved), scope[tap])
         return Copies(y) if spreads else y

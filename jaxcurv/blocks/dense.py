@@ -1,10 +1,13 @@
 """A parameter that is an operand of `dot_general`: `@`, `einsum`, attention, experts."""
 
+import dataclasses
+
+import numpy as np
 from jax import Array
 
-from jaxcurv.blocks.linear import Linear, linear_use
+from jaxcurv.blocks.linear import Linear, Partner, Unsupported, linear_use
 from jaxcurv.tracing.program import Op
-from jaxcurv.tracing.views import View
+from jaxcurv.tracing.views import View, strided
 
 
 def dense(op: Op, index: int, view: View, size: int) -> Linear:
@@ -28,9 +31,29 @@ def dense(op: Op, index: int, view: View, size: int) -> Linear:
     rows = [batch[other][k] for k in shared] + free[other]
     order = [*rows, *(batch[other][k] for k in stack), *contracted[other]]
 
-    def arrange(x: Array) -> Array:
-        return x.transpose(order).reshape(-1, len(offsets[0]), len(offsets[1]))
+    shape = -1, len(offsets[0]), len(offsets[1])
 
+    def arrange(x: Array) -> Array:
+        return x.transpose(order).reshape(shape)
+
+    view, offsets, partner = _factor(view, offsets) if view.factor else (view, offsets, None)
     return linear_use(
-        "dense", op, index, view, size, offsets, channels, lambda x: x[other], arrange
+        "dense", op, index, view, size, offsets, channels, lambda x: x[other], arrange, partner
     )
+
+
+def _factor(view: View, offsets: list[np.ndarray]) -> tuple[View, list[np.ndarray], Partner]:
+    """Reads `x @ (A @ B)` as `(x @ A) @ B`, for whichever of the two `view` follows."""
+    assert view.factor
+    own, product, index = view.factor
+    contracted = [axes[0] for axes in product.params["dimension_numbers"][0]]
+    free = strided(product.outputs[0].shape)
+    kept, inner = own.axes[1 - contracted[index]], own.axes[contracted[index]]
+    for outputs in (False, True):
+        expected = np.zeros(1), free[index ^ outputs], free[1 - (index ^ outputs)]
+        if all(map(np.array_equal, offsets, expected)):
+            partner = Partner(product.inputs[1 - index], contracted[1 - index], comes_first=outputs)
+            sides = [inner, kept] if outputs else [kept, inner]
+            own = dataclasses.replace(own, scale=own.scale + view.scale)
+            return own, [offsets[0], *sides], partner
+    raise Unsupported("its product with another parameter is used other than as one matrix")

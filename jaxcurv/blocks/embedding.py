@@ -21,8 +21,11 @@ def embedding(op: Op, index: int, view: View, size: int) -> Linear:
         dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
         kept, result_axes = [i for i in kept if i not in dropped], numbers.offset_dims
     whole = [axis for axis in view.varying if axis in kept and sizes[axis] == shape[axis]]
-    if not whole or (len(whole) > 1 and view.rank > 2):
+    whole = whole or [axis for axis in kept if shape[axis] == 1]
+    if not whole:
         raise Unsupported(f"`{op.name}` picks something other than rows from it")
+    if len(whole) > 1 and view.rank > 2:
+        raise Unsupported(f"`{op.name}` picks whole matrices from it, by an index that is traced")
     feature = whole[-1]
 
     offsets = view.offsets([axis for axis in range(len(shape)) if axis != feature])

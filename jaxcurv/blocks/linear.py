@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcurv.linalg import gram
+from jaxcurv.linalg import einsum, gram
 from jaxcurv.regions import Region, find_region
 from jaxcurv.tracing.program import Node, Op
 from jaxcurv.tracing.views import View, outer_sum
@@ -18,6 +18,14 @@ from jaxcurv.tracing.views import View, outer_sum
 
 class Unsupported(Exception):
     """A use of a parameter that has no Kronecker form. The message says why."""
+
+
+class Partner(NamedTuple):
+    """The other matrix of a weight that is a product, and its axis that the product sums over."""
+
+    node: Node
+    axis: int
+    comes_first: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Tap:
         scale: The scalars by which the weight was multiplied, with their powers.
         source: Picks what `arrange` needs from the operands, in the forward pass.
         arrange: Turns that into input rows of shape `(rows, stack, features)`.
+        partner: The matrix that lies between the parameter and the inputs or the outputs.
         lookup: For one-hot rows, which `arrange` gives as indices, the table that they index.
         bias: What to append to the input rows: 1 for a bias, 0 for a use without the block's bias.
     """
@@ -51,6 +60,7 @@ class Tap:
     scale: tuple[tuple[Node, int], ...]
     source: Callable[[list], Array] = dataclasses.field(compare=False)
     arrange: Callable[[Array], Array] = dataclasses.field(compare=False)
+    partner: Partner | None = None
     lookup: str | None = None
     bias: int | None = None
 
@@ -99,6 +109,7 @@ def linear_use(
     channels: dict[int, np.ndarray],
     source: Callable[[list], Array],
     arrange: Callable[[Array], Array],
+    partner: Partner | None = None,
     lookup: bool = False,
 ) -> Linear:
     """Describes a use of `view`, part of a parameter of `size` entries.
@@ -106,6 +117,11 @@ def linear_use(
     `offsets` are the parameter's along the stack, the inputs and the outputs. `channels` gives
     them for each axis of the result that is not one of rows, the stack's axes first.
     """
+    if jnp.issubdtype(op.outputs[0].aval.dtype, jnp.complexfloating):
+        raise Unsupported(f"its `{op.name}` is complex")
+    for node, *_ in (*view.scale, *filter(None, [partner])):
+        if node.op and node.op.parent not in (None, *op.ancestors):
+            raise Unsupported("it is multiplied inside `remat`, and used as a weight outside")
     stack = outer_sum([*(steps for _, steps in view.scans), offsets[0]])
     # Sorting by offset makes every spelling of a layer give the same block.
     picks, inputs, outputs = (_ascending(x) for x in (stack, offsets[1], offsets[2]))
@@ -126,6 +142,7 @@ def linear_use(
         view.scale,
         source,
         arrange,
+        partner,
         view.source if lookup else None,
     )
     result = View(None, tuple(channels.get(axis, np.zeros(n)) for axis, n in enumerate(shape)))
@@ -147,10 +164,24 @@ def pick(x: Array, indices: tuple[int, ...], axis: int) -> Array:
     return jnp.take(x, np.array(indices), axis=axis, mode="clip")
 
 
-def read_rows(tap: Tap, source: Array, scale: Array, cotangent: Array, keep_all: bool) -> Rows:
-    """The rows of one application, in the dtype of `scale`. Rows that do not count are zero."""
-    a = tap.arrange(source)
+class Saved(NamedTuple):
+    """What a tap keeps from the forward pass: the values of its source, scale and partner."""
+
+    source: Array
+    scale: Array
+    partner: Array | None
+
+
+def read_rows(tap: Tap, saved: Saved, cotangent: Array, keep_all: bool) -> Rows:
+    """The rows of one application, in the dtype of the scale. Rows that do not count are zero."""
+    a, scale = tap.arrange(saved.source), saved.scale
     g = cotangent.transpose(tap.row_axes + tap.channel_axes).reshape(tap.num_rows, tap.stack, -1)
+    if tap.partner and saved.partner is not None:
+        matrix = jnp.moveaxis(saved.partner, tap.partner.axis, 1).astype(scale.dtype)
+        if tap.partner.comes_first:
+            a = einsum("rsi,ik->rsk", a, matrix)
+        else:
+            g = einsum("rso,ok->rsk", g, matrix)
     g = pick(g, tap.outputs, -1).astype(scale.dtype)
     live = jnp.any(g != 0, axis=-1, keepdims=True) | keep_all
     if tap.lookup:

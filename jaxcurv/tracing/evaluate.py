@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.interpreters import ad
 
 from jaxcurv.tracing import compat
 from jaxcurv.tracing.program import Node, Op, Program, lengths, walk
@@ -42,6 +43,10 @@ class Evaluator:
         """The results of an operation other than control flow."""
         if op.name == "emit":
             return [args]
+        if op.name in compat.CUSTOM_CALLS:
+            # A trace keeps constants as NumPy arrays, which the user's rule has never been given.
+            pairs = zip(op.inputs, args, strict=True)
+            args = [x if node.constant is None else jnp.asarray(x) for node, x in pairs]
         return args if op.name == "mark" else compat.bind(op.eqn, args)
 
     def run(self, program: Program, scope: Scope) -> Scope:
@@ -91,7 +96,7 @@ class Evaluator:
 
         def blank(emit: Op) -> list:
             stack = lengths(emit.scans[len(op.scans) :])
-            return [jnp.zeros(stack + node.shape, node.aval.dtype) for node in emit.inputs]
+            return [lax.broadcast(ad.zeros_like_aval(node.aval), stack) for node in emit.inputs]
 
         def branch(body: Program) -> list:
             inner = self.run(body, ChainMap({}, scope))

@@ -1,4 +1,4 @@
-"""Follows the axis of examples back from the marks, and finds where values shared by all meet it."""
+"""Follows the axis of examples back from the marks, and finds where shared values meet it."""
 
 import math
 from collections import defaultdict

@@ -8,12 +8,51 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 Root = Callable[[Array], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Noise:
+    """The randomness of one pass through one marked loss.
+
+    Attributes:
+        key: The same on every replica.
+        replica: This replica's number.
+        axis: Where the examples are in the loss's outputs, unless there is only one.
+    """
+
+    key: Array
+    replica: Array | int
+    axis: int | None
+
+    @property
+    def own_key(self) -> Array:
+        """A key for this replica alone."""
+        return jax.random.fold_in(self.key, self.replica)
+
+    def draw(self, sampler: Callable[[Array, Array], Array], x: Array) -> Array:
+        """`sampler(key, x)` for each example's part of `x`.
+
+        The key depends on the example's place in the whole batch, so neither padding at the end
+        nor the number of replicas changes what an example draws.
+        """
+        if self.axis is None:
+            return sampler(self.own_key, x)
+        count = x.shape[self.axis]
+        others = [axis for axis in range(x.ndim) if axis != self.axis]
+        # Adding to zeros made from `x` shards the keys as the examples are.
+        numbers = jnp.zeros_like(x.sum(others), jnp.int32) + jnp.arange(count, dtype=jnp.int32)
+
+        def one(number: Array, x: Array) -> Array:
+            return sampler(jax.random.fold_in(self.key, self.replica * count + number), x)
+
+        return jax.vmap(one, (0, self.axis), self.axis)(numbers, x)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -26,7 +65,7 @@ class Loss:
     Attributes:
         name: The public function, for messages.
         gradient: `∂ℓ/∂outputs` at the data's targets.
-        sample: Takes a key first; `∂ℓ/∂outputs` at targets drawn from the model.
+        sample: Takes a `Noise` first; `∂ℓ/∂outputs` at targets drawn from the model.
         fisher_root: Gives the map `z ↦ S z` over the last axis, where `S Sᵀ` is ℓ's Fisher.
         hessian_root: The same for ℓ's Hessian.
     """

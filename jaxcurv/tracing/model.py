@@ -197,4 +197,15 @@ def _find_marks(program: Program) -> list[Mark]:
             "start. Use a loss from jaxcurv.losses in place of optax's, or wrap your per-example "
             "losses in jaxcurv.identity_loss."
         )
+    for mark in marks:
+        if jnp.issubdtype(mark.emit.inputs[0].aval.dtype, jnp.complexfloating):
+            raise TypeError(
+                f"{mark.loss} was given complex outputs, and jaxcurv's curvature is real. Apply "
+                "it to their real and imaginary parts."
+            )
+        if not mark.emit.inputs[0].size:
+            raise ValueError(
+                f"{mark.loss} was given an array with no entries, which hides the layers before "
+                "it. Skip that batch or loss, or pad it and give the padding a weight of zero."
+            )
     return marks

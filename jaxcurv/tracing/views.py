@@ -29,6 +29,8 @@ class View:
         scans: The scans that slice the parameter, each with the offsets of its steps.
         scale: The scalars by which it was multiplied (power 1) or divided (power -1).
         cut: The axes that the last operation sliced down to one entry.
+        factor: If the offsets are instead those of a product of two parameters: this one's view,
+            the product, and which operand of it this one is.
     """
 
     source: Any
@@ -38,6 +40,7 @@ class View:
     scans: tuple[tuple[Op, np.ndarray], ...] = ()
     scale: tuple[tuple[Node, int], ...] = ()
     cut: frozenset[int] = frozenset()
+    factor: tuple[View, Op, int] | None = None
 
     def with_axes(self, axes: Sequence[np.ndarray], **changes: Any) -> View:
         return dataclasses.replace(self, axes=tuple(axes), **{"cut": frozenset(), **changes})
@@ -58,6 +61,11 @@ class View:
     def varying(self) -> list[int]:
         """The axes along which the view does not repeat."""
         return [axis for axis in range(len(self.axes)) if not self.repeats(axis)]
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether the parameter, or what has been made of it, has more than one long axis."""
+        return max(self.rank, sum(np.nanmax(x) > np.nanmin(x) for x in self.axes)) > 1
 
     @property
     def footprint(self) -> int:
