@@ -15,7 +15,7 @@ einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 def statistics_dtype(*dtypes: DTypeLike) -> jnp.dtype:
     """The dtype for statistics of values of these dtypes: float32 at least."""
-    return jnp.result_type(functools.reduce(jnp.promote_types, dtypes, jnp.float32))
+    return jnp.result_type(functools.reduce(jnp.promote_types, dtypes, jnp.dtype("float32")))
 
 
 def gram(rows: Array, dense: bool) -> Array:

@@ -115,7 +115,7 @@ def directions(
 
         def noise(index: Array | int) -> Noise:
             assert key is not None
-            folded = jax.random.fold_in(jax.random.fold_in(key, number), index)
+            folded = jax.random.fold_in(key, index * len(marks) + number)
             return Noise(folded, replica, mark.example_axis)
 
         if mode.needs == "gradient":

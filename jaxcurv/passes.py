@@ -156,7 +156,7 @@ class Passes:
             rows = self.by_example(use, rows)
             a = jax.vmap(functools.partial(sum_inputs, use.tap))(rows)
             totals.append((a, rows.g.sum(1), rows.live.sum(1)))
-        a, g, count = map(sum, zip(*totals, strict=True))
+        a, g, count = (functools.reduce(jnp.add, parts) for parts in zip(*totals, strict=True))
         cap, lookup = self.options.max_factor_size, all(use.tap.lookup for use in uses)
         return {
             "a": linalg.gram(linalg.ratio(a, count), a.shape[-1] <= cap and not lookup),

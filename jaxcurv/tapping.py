@@ -118,7 +118,7 @@ class Tapped(Evaluator):
         return sinks
 
     def _outline(self, use: Tap | Elementwise) -> Any:
-        def array(*shape: int) -> jax.ShapeDtypeStruct:
+        def array(*shape: int) -> Any:
             return jax.ShapeDtypeStruct(shape, self.dtypes[use])
 
         if isinstance(use, Elementwise):

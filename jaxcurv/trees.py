@@ -45,7 +45,7 @@ def select(tree: PyTree, keep: Callable[[Any], bool]) -> tuple[list, Callable[[S
 
     def replace(values: Sequence) -> PyTree:
         new = dict(zip(places, values, strict=True))
-        return structure.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return jax.tree.unflatten(structure, [new.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     return [leaves[i] for i in places], replace
 

@@ -133,6 +133,20 @@ def test_backward_rule_may_index_a_constant_in_a_loop():
     assert_close(dense_factors(l2(model), np.ones(1), np.ones(1)), [4], 1e-5)
 
 
+def test_mutable_state_is_updated_once():
+    calls = jax.new_ref(jnp.ones(()))
+
+    @jax.jit
+    def count():
+        calls[...] += 1
+
+    def model(w):
+        count()
+        return calls[...] * jnp.ones((1, 1)) @ w
+
+    assert_close([dense_factors(l2(model), np.ones(1)), calls[...]], [4, 2])
+
+
 def halved(x):
     return lax.while_loop(lambda x: jnp.abs(x).max() > 0.1, lambda x: x / 2, x)
 

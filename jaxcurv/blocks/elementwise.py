@@ -57,10 +57,8 @@ def join(bias: View, size: int, results: list[View]) -> dict[Linear, Region]:
         region = _bias_region(bias, size, result)
         if region is not None and not overlap([*joins.values(), region]):
             joins[result.source] = region
-            steps = len(result.source.picks) // np.count_nonzero(
-                ~np.isnan(result.source.channels[0])
-            )
-            covered += result.footprint * steps
+            per_step = int(np.count_nonzero(~np.isnan(result.source.channels[0])))
+            covered += result.footprint * (len(result.source.picks) // per_step)
     return joins if covered == bias.footprint else {}
 
 

@@ -119,7 +119,7 @@ def linear_use(
     """
     if jnp.issubdtype(op.outputs[0].aval.dtype, jnp.complexfloating):
         raise Unsupported(f"its `{op.name}` is complex")
-    for node, *_ in (*view.scale, *filter(None, [partner])):
+    for node in [node for node, _ in view.scale] + ([partner.node] if partner else []):
         if node.op and node.op.parent not in (None, *op.ancestors):
             raise Unsupported("it is multiplied inside `remat`, and used as a weight outside")
     stack = outer_sum([*(steps for _, steps in view.scans), offsets[0]])

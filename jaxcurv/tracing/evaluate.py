@@ -17,7 +17,7 @@ Scope = MutableMapping[Hashable, Any]
 
 def read(scope: Scope, node: Node) -> Any:
     """The value of `node`."""
-    return scope[node] if node.constant is None else node.constant
+    return scope[node] if node.constant is None or node.mutable else node.constant
 
 
 class Evaluator:

@@ -78,12 +78,19 @@ class Model:
     def param_values(self) -> dict[str, Array]:
         return {name: jnp.asarray(self.values[node]) for name, node in self.params.items()}
 
+    def _scope(self) -> dict:
+        """The inputs, and copies of the user's mutable arrays, which a rerun must not write to."""
+        nodes = [x for op in writes(self.program) for x in op.inputs if x.mutable]
+        originals = {id(x.constant): x.constant for x in nodes if x.constant is not None}
+        copies = {key: jax.new_ref(ref[...]) for key, ref in originals.items()}
+        return self.values | {x: copies[id(x.constant)] for x in nodes if x.constant is not None}
+
     def outputs(
         self, params: Mapping[str, Array], evaluator: Evaluator | None = None, extra: Any = ()
     ) -> tuple[list[Array], list[list[Array]]]:
         """Each mark's model outputs and targets at `params`. `extra` joins the scope."""
-        scope = self.values | {self.params[name]: x for name, x in params.items()} | dict(extra)
-        (evaluator or Evaluator(self.live)).run(self.program, scope)  # type: ignore[arg-type]
+        scope = self._scope() | {self.params[name]: x for name, x in params.items()} | dict(extra)
+        (evaluator or Evaluator(self.live)).run(self.program, scope)
         emitted = [scope[mark.emit.outputs[0]] for mark in self.marks]
         return [jnp.asarray(x[0]) for x in emitted], [
             list(map(jnp.asarray, x[1:])) for x in emitted
@@ -96,7 +103,7 @@ class Model:
         evaluator = _Weigher(needed([total, *writes(self.program)]), {op: op.scans for op in ops})
 
         def evaluate(sinks: list[Array]) -> Array:
-            scope: dict = self.values | dict(zip(ops, sinks, strict=True))
+            scope = self._scope() | dict(zip(ops, sinks, strict=True))
             return read(evaluator.run(self.program, scope), total)
 
         sinks = [

@@ -43,6 +43,10 @@ class Node:
     def inexact(self) -> bool:
         return hasattr(self.aval, "dtype") and jnp.issubdtype(self.aval.dtype, jnp.inexact)
 
+    @property
+    def mutable(self) -> bool:
+        return isinstance(self.aval, jax.ref.AbstractRef)
+
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Op:
@@ -186,8 +190,4 @@ def has_derivative(node: Node) -> bool:
 
 def writes(program: Program) -> list[Op]:
     """The operations on mutable arrays, which matter even when nothing reads their results."""
-    return [
-        op
-        for op in walk(program.ops)
-        if not op.bodies and any(isinstance(node.aval, jax.ref.AbstractRef) for node in op.inputs)
-    ]
+    return [op for op in walk(program.ops) if not op.bodies and any(x.mutable for x in op.inputs)]
