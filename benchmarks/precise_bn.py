@@ -4,13 +4,12 @@
     python benchmarks/precise_bn.py
 
 All run one network with the same weights on the same batches, each library in its native layout,
-in alternating rounds. A time is the median round's, for a whole call after the first: it includes
+in alternating rounds. A time is the fastest round's, for a whole call after the first: it includes
 tracing and probing, and no compilation.
 """
 
 import argparse
 import itertools
-import statistics
 import time
 
 import flax.linen as nn
@@ -20,7 +19,7 @@ import torch
 from fvcore.nn.precise_bn import update_bn_stats as fvcore_update_bn_stats
 
 from jaxcurv import batch_norm
-from jaxcurv.precise_bn import update_bn_stats
+from jaxcurv.precise_bn import _COMPILER_OPTIONS, update_bn_stats
 
 # Each is a 3×3 convolution (inputs, outputs, stride), a batch norm and a ReLU.
 BLOCKS = [(3, 32, 1), (32, 64, 2), (64, 64, 1), (64, 128, 2)]
@@ -55,8 +54,9 @@ def jax_contenders(norm, stats, filters, batches, num_iters):
             lambda s, x: network(filters, s, x), stats, stream, num_iters, "population"
         )
 
-    # Like `update_bn_stats`, the bare pass computes only what the statistics need.
-    compiled = jax.jit(network)
+    # Like `update_bn_stats`, the bare pass computes only what the statistics need, and it gets the
+    # same compiler options.
+    compiled = jax.jit(network, compiler_options=_COMPILER_OPTIONS)
 
     def bare():
         running = stats
@@ -112,12 +112,12 @@ def main():
     for var in results["jaxcurv layer"][-1].var, results["Flax layer"][-1]["var"]:
         np.testing.assert_allclose(var, results["fvcore, NCHW"], rtol=1e-3)
 
-    median = {name: statistics.median(rounds[1:]) for name, rounds in times.items()}
+    best = {name: min(rounds[1:]) for name, rounds in times.items()}
     print(f"JAX {jax.__version__}, PyTorch {torch.__version__}, {vars(args)}")
     print(f"{'':22}{'first call':>11}{'seconds':>9}{'/ bare':>8}{'/ NCHW':>8}{'/ NHWC':>8}")
-    for name, seconds in median.items():
-        bare = f"{seconds / median[f'{name}, bare']:.2f}" if f"{name}, bare" in median else ""
-        peers = "".join(f"{seconds / median[f'fvcore, {p}']:8.2f}" for p in ("NCHW", "NHWC"))
+    for name, seconds in best.items():
+        bare = f"{seconds / best[f'{name}, bare']:.2f}" if f"{name}, bare" in best else ""
+        peers = "".join(f"{seconds / best[f'fvcore, {p}']:8.2f}" for p in ("NCHW", "NHWC"))
         print(f"{name:22}{times[name][0]:11.2f}{seconds:9.2f}{bare:>8}{peers}")
 
 

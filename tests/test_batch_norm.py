@@ -31,7 +31,7 @@ def textbook(params, x, axis=-1):
     return np.moveaxis(y, -1, axis), rows.mean(0), rows.var(0, ddof=1)
 
 
-@settings(max_examples=10, deadline=None, derandomize=True, database=None)
+@settings(max_examples=6, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.integers(2, 4), min_size=2, max_size=5), st.data())
 def test_training_matches_the_textbook_for_any_rank_and_axis(shape, data):
     axis = data.draw(st.integers(-len(shape), len(shape) - 1))

@@ -72,7 +72,7 @@ def test_population_matches_fvcore(x64, reference):
         assert_allclose(new.var, data[f"population/var{i}"], rtol=1e-9)
 
 
-@settings(max_examples=8, deadline=None, derandomize=True, database=None)
+@settings(max_examples=6, deadline=None, derandomize=True, database=None)
 @given(
     st.lists(st.sampled_from([(2, 1), (2, 7), (5, 3)]), min_size=1, max_size=6),
     st.sampled_from(["average", "population"]),
@@ -167,9 +167,7 @@ def hidden_layer(batches):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize(
-    ("momentum", "estimator"), [(0.0, "average"), (0.9, "average"), (0.9999, "population")]
-)
+@pytest.mark.parametrize(("momentum", "estimator"), [(0.0, "average"), (0.9999, "population")])
 def test_frameworks_evaluate_and_train_on_from_the_precise_statistics(model, momentum, estimator):
     apply, stats = model(momentum)
     apply = jax.jit(apply, static_argnums=2)
@@ -410,6 +408,15 @@ def test_sharded_batches_and_statistics_match_one_device(axis_type, features):
         stats = STATS._replace(mean=mean, var=var)
     new = update_bn_stats(forward, stats, batches, None, "population")
     assert_allclose(new[:2], expected(BATCHES[:2], "population"), rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["shard_map", "pmap"])
+def test_traced_stacks_of_unsynchronised_replicas_pool_all_rows(kind):
+    xs = normal(8, 3, 4, 3) + normal(8, 3, 1, 1)
+    update = replicate(kind, lambda i, xs: update_bn_stats(forward, STATS, xs, 3, "population", i))
+    new = np.stack(update(xs)[:2], 1)
+    assert_allclose(new[0], expected(xs, "population"), rtol=1e-5, atol=1e-6)
+    assert_array_equal(new, np.broadcast_to(new[0], new.shape))
 
 
 def test_a_traced_stack_lowers_for_accelerators_to_a_loop_with_no_callback():

@@ -111,13 +111,13 @@ def _layers(
     params: Params, xs: Array, h0: Array, lengths: Array | None, remat: bool
 ) -> tuple[Array, Array]:
     dtype = _result_dtype(params, xs, h0)
-    params, xs, h0 = _widen((params, xs.swapaxes(0, 1), h0), dtype)
+    params, xs, h0 = _widen((params, xs, h0), dtype)
     live, padding = None, None
     if lengths is not None:
-        lengths = lengths.astype(int)[None, :, None]
-        live = jnp.arange(len(xs))[:, None, None] < lengths
-        padding = jnp.where((lengths < 0) | (lengths > len(xs)), jnp.nan, 0).astype(xs.dtype)
-        xs, h0 = jnp.where(live, xs, 0), h0 + padding
+        lengths = lengths.astype(int)[:, None, None]
+        live = jnp.arange(xs.shape[1])[None, :, None] < lengths
+        padding = jnp.where((lengths < 0) | (lengths > xs.shape[1]), jnp.nan, 0).astype(xs.dtype)
+        xs, h0 = jnp.where(live, xs, 0), h0 + padding.swapaxes(0, 1)
     finals: list[Array] = []
     for layer in params:
         outputs = []
@@ -128,17 +128,17 @@ def _layers(
         xs = jnp.concatenate(outputs, -1)
     if live is not None and padding is not None:
         xs = jnp.where(live, xs, padding)
-    return xs.swapaxes(0, 1).astype(dtype), jnp.stack(finals).astype(dtype)
+    return xs.astype(dtype), jnp.stack(finals).astype(dtype)
 
 
 def _direction(
     layer: dict[str, Cell], direction: str, xs: Array, h: Array, live: Array | None, remat: bool
 ) -> tuple[Array, Array]:
     def ordered(tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: jnp.flip(x, 0), tree) if direction == "reverse" else tree
+        return jax.tree.map(lambda x: jnp.flip(x, 1), tree) if direction == "reverse" else tree
 
     # A scan's carry must start out sharded as a step leaves it. Only this step's type is used.
-    h += jnp.zeros_like(recurrence.step(layer[direction], xs.sum(0), h))
+    h += jnp.zeros_like(recurrence.step(layer[direction], xs.sum(1), h))
     h, states = recurrence.scan(remat, layer[direction], ordered(xs), h, ordered(live))
     return h, ordered(states)
 

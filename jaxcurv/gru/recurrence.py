@@ -14,9 +14,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcurv.gru.params import Cell
+from jaxcurv.trees import PyTree
 
 # Rows (time steps × batch) in a chunk: enough to amortise the sums of weight gradients.
 _CHUNK_ROWS = 512
+# The most steps that share one input product when no derivative is taken.
+_UNROLL = 5
 
 # Inside a scan, XLA cannot merge the recomputation with the first pass anyway.
 _recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
@@ -34,8 +37,12 @@ def _sigmoid(x: Array) -> Array:
     return 0.5 * jnp.tanh(0.5 * x) + 0.5
 
 
-def _gates(weights: Cell, x: Array, h: Array, live: Array | None) -> _Gates:
-    xr, xz, xn = jnp.split(_plus(x @ weights["w_ih"], weights["b_ih"]), 3, -1)
+def _project(weights: Cell, x: Array) -> Array:
+    return _plus(x @ weights["w_ih"], weights["b_ih"])
+
+
+def _gates(weights: Cell, projected: Array, h: Array, live: Array | None) -> _Gates:
+    xr, xz, xn = jnp.split(projected, 3, -1)
     hr, hz, hn = jnp.split(_plus(h @ weights["w_hh"], weights["b_hh"]), 3, -1)
     r, z = _sigmoid(xr + hr), _sigmoid(xz + hz)
     # An update gate of exactly 1 keeps the state and lets no derivative into the step.
@@ -52,26 +59,67 @@ def _mix(gates: _Gates, h: Array) -> Array:
 
 def step(weights: Cell, x: Array, h: Array, live: Array | None = None) -> Array:
     """The next state; `h` itself where `live` is false."""
-    return _mix(_gates(weights, x, h, live), h)
+    return _mix(_gates(weights, _project(weights, x), h, live), h)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def scan(
     remat: bool, weights: Cell, xs: Array, h0: Array, live: Array | None
 ) -> tuple[Array, Array]:
-    """The last state and all the states, for time-major `xs` and a `(time, batch, 1)` mask."""
+    """The last state and all the states, for batch-major `xs` and a `(batch, time, 1)` mask."""
 
-    # The Fisher estimator reads its rows off this body, so it keeps the textbook's two products.
     def advance(h: Array, inputs: tuple) -> tuple[Array, Array]:
         h = step(weights, inputs[0], h, inputs[1])
         return h, h
 
-    return lax.scan(_recomputed(advance) if remat else advance, h0, (xs, live))
+    # The Fisher estimator differentiates this body to find the weights' rows, and is fastest on the
+    # textbook's loop. Everyone else needs only its value. The compiler drops the loop not needed.
+    h, states = lax.scan(_recomputed(advance) if remat else advance, h0, _swap((xs, live)))
+    if not xs.size:
+        return h, _swap(states)
+    values = _infer(*lax.stop_gradient((weights, xs, h0)), live)
+    return _with_derivative_of((h, _swap(states)), values)
+
+
+@jax.custom_jvp
+def _with_derivative_of(twin: PyTree, value: PyTree) -> PyTree:
+    # The estimator finds the axis of examples in `twin` through this selection, which is free.
+    return jax.tree.map(functools.partial(lax.select, True), value, twin)
+
+
+_with_derivative_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+
+
+def _infer(weights: Cell, xs: Array, h0: Array, live: Array | None) -> tuple[Array, Array]:
+    """The value of `scan`, by a loop that is fast to run but would be slow to differentiate."""
+    time = xs.shape[1]
+    length = max(n for n in range(1, _UNROLL + 1) if time % n == 0)
+
+    # Reading and writing in place spares the copies that make the arrays time-major and back.
+    def write(carry: tuple, inputs: tuple) -> tuple[tuple, None]:
+        (t, h, states), (projected, live) = carry, inputs
+        h = _mix(_gates(weights, projected, h, live), h)
+        return (t + 1, h, lax.dynamic_update_index_in_dim(states, h, t, 1)), None
+
+    def read(carry: tuple, _: None) -> tuple[tuple, None]:
+        x, mask = jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, carry[0], length, 1), (xs, live)
+        )
+        return lax.scan(write, carry, _swap((_project(weights, x), mask)), unroll=True)
+
+    states = lax.broadcast_in_dim(jnp.zeros_like(h0), (len(h0), time, h0.shape[1]), (0, 2))
+    return lax.scan(read, (jnp.uint32(0), h0, states), length=time // length)[0][1:]
+
+
+def _swap(tree: PyTree) -> PyTree:
+    """Exchanges batch and time."""
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)
 
 
 @scan.defjvp
 def _scan_jvp(remat: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     (weights, xs, h0, live), (d_weights, d_xs, d_h0, _) = primals, tangents
+    xs, d_xs, live = _swap((xs, d_xs, live))
     time, batch, _ = xs.shape
     length = _chunk_length(time, batch)
     if extra := -time % length:
@@ -80,7 +128,7 @@ def _scan_jvp(remat: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tupl
         xs, d_xs, live = (jnp.pad(x, padding) for x in (xs, d_xs, live))
 
     def advance(h: Array, inputs: tuple) -> tuple[Array, tuple]:
-        gates = _gates(weights, inputs[0], h, inputs[1])
+        gates = _gates(weights, _project(weights, inputs[0]), h, inputs[1])
         return _mix(gates, h), (h, None if remat else gates)
 
     h, (hs, gates) = lax.scan(advance, h0, (xs, live))
@@ -91,7 +139,7 @@ def _scan_jvp(remat: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tupl
     # Without recomputation, the transpose would stack every product of gates over all of time.
     chunk = _recomputed(functools.partial(_chunk_tangent, weights, d_weights))
     d_h, d_states = lax.scan(chunk, d_h0, chunks)
-    return (h, states[:time]), (d_h, d_states.reshape(hs.shape)[:time])
+    return (h, _swap(states[:time])), (d_h, _swap(d_states.reshape(hs.shape)[:time]))
 
 
 def _chunk_length(time: int, batch: int) -> int:
@@ -104,7 +152,7 @@ def _chunk_tangent(weights: Cell, d_weights: Cell, d_h: Array, chunk: tuple) -> 
     """Carries the state's tangent through one chunk."""
     xs, d_xs, live, hs, gates = chunk
     if gates is None:  # With the states known, the steps no longer wait for each other.
-        gates = _gates(weights, xs, hs, live)
+        gates = _gates(weights, _project(weights, xs), hs, live)
     from_xs = _plus(d_xs @ weights["w_ih"] + _product(xs, d_weights["w_ih"]), d_weights["b_ih"])
     from_hs = _plus(_product(hs, d_weights["w_hh"]), d_weights["b_hh"])
 

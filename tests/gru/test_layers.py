@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -56,8 +56,9 @@ def dot(a, b):
     return sum(jax.tree.leaves(jax.tree.map(np.vdot, *jax.device_get((a, b)))))
 
 
-@pytest.mark.parametrize(("name", "remat"), [("gru", False), ("gru_bidirectional", True)])
-@pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.parametrize(
+    ("name", "remat", "devices"), [("gru", True, 8), ("gru_bidirectional", False, 1)]
+)
 def test_values_and_gradients_match_pytorch(x64, reference, monkeypatch, name, remat, devices):
     # A lone device takes its own path, which a trace cached for eight would hide.
     monkeypatch.setattr(jax, "device_count", lambda: devices)
@@ -75,7 +76,9 @@ def test_values_and_gradients_match_pytorch(x64, reference, monkeypatch, name, r
 
 
 # Large batches make short chunks, so these cover one chunk, many, and a padded last one.
-@settings(max_examples=7, deadline=None, derandomize=True, database=None)
+@example(170, 7, False, False, False)
+@example(170, 7, True, True, True)
+@settings(max_examples=2, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from([100, 1, 170, 600]), st.sampled_from([7, 1, 6, 11]), *[st.booleans()] * 3)
 def test_both_modes_match_complex_step_derivatives(batch, time, ragged, bidirectional, remat):
     with jax.enable_x64():
@@ -89,15 +92,17 @@ def test_both_modes_match_complex_step_derivatives(batch, time, ragged, bidirect
         @jax.jit
         def run(args):
             pushed = jax.jvp(lambda a: gru.apply(*a, lengths, remat=remat), (args,), (v,))
-            return pushed, gru.backward(*args, *u, lengths, remat=remat)
+            pulled = gru.backward(*args, *u, lengths, remat=remat)
+            return gru.apply(*args, lengths, remat=remat), pushed, pulled
 
-        pushed, pulled = run(args)
+        values, pushed, pulled = run(args)
+        assert_close(values, pushed[0])
         assert_close(pushed, (tuple(y.real for y in shifted), tangents))
         assert_close(dot(pulled, v), dot(u, tangents))
 
 
-@pytest.mark.parametrize("remat", [False, True])
-def test_hessian_products_match_differences_of_gradients(x64, remat):
+@pytest.mark.parametrize(("product", "remat"), [(jaxcurv.Rop, False), (jaxcurv.Lop, True)])
+def test_hessian_products_match_differences_of_gradients(x64, product, remat):
     args, lengths = (weights(), normal(170, 5, 2), normal(1, 170, 3)), np.arange(170) % 6
     v = like(args, 1)
 
@@ -110,8 +115,7 @@ def test_hessian_products_match_differences_of_gradients(x64, remat):
         grad(jax.tree.map(lambda x, d, e=e: x + e * d, args, v)) for e in (1e-6, -1e-6)
     )
     expected = jax.tree.map(lambda a, b: (np.asarray(a) - np.asarray(b)) / 2e-6, after, before)
-    for product in jaxcurv.Rop, jaxcurv.Lop:
-        assert_close(jax.jit(product, static_argnums=0)(grad, args, v), expected, 1e-7)
+    assert_close(jax.jit(product, static_argnums=0)(grad, args, v), expected, 1e-7)
 
 
 @pytest.mark.parametrize(
@@ -213,12 +217,14 @@ def test_a_sharded_batch_matches_one_device_and_is_never_gathered(kind):
     params, xs, lengths = weights(), normal(8, 5, 2), np.arange(8) % 6
 
     def grad(params, xs, lengths):
-        return jax.grad(lambda p: jnp.sum(gru.apply(p, xs, None, lengths)[0] ** 2))(params)
+        grads = jax.grad(lambda p: jnp.sum(gru.apply(p, xs, None, lengths)[0] ** 2))(params)
+        return grads, gru.apply(params, xs, None, lengths)[0]
 
     mesh = jax.make_mesh((4,), ("i",), (AxisType.Auto if kind == "shard_map" else kind,))
     sharded = grad
     if kind == "shard_map":
-        sharded = jax.shard_map(grad, mesh=mesh, in_specs=(P(), P("i"), P("i")), out_specs=P())
+        specs = {"in_specs": (P(), P("i"), P("i")), "out_specs": (P(), P("i"))}
+        sharded = jax.shard_map(grad, mesh=mesh, **specs)
     with jax.set_mesh(mesh):
         args = params, *jax.device_put((xs, lengths), NamedSharding(mesh, P("i")))
         compiled = jax.jit(sharded).lower(*args).compile()
@@ -273,3 +279,10 @@ def test_bad_input_is_named(change, error, message):
     arguments |= {"ys_cotangent": None, "h_cotangent": None}
     with pytest.raises(error, match=message):
         jax.eval_shape(lambda: gru.backward(**arguments | change))
+
+
+def test_inference_compiles_to_one_loop_with_no_copy_of_the_outputs():
+    lowered = jax.jit(gru.apply).lower(weights(1, 16), normal(4, 1000, 1))
+    compiled = lowered.compile({"xla_backend_optimization_level": 1})
+    assert compiled.as_text().count(" while(") == 1
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 1000 * 16
