@@ -144,8 +144,10 @@ class Uses:
             scaled = view.with_axes(view.axes, scale=(*view.scale, (other, power)))
             return [(result, scaled)] if not other.shape and (index == 0 or power == 1) else None
         # A weight plus anything of its own shape, such as an adapter or noise, is still a weight.
-        place = self.flow.place(op)
-        is_weight = place is None or (place == SINGLE and self._is_weight(result))
+        # With one example, a bias has the activations' shape too, but by a new leading axis.
+        place, rank = self.flow.place(op), len(self.model.params[view.source].shape)
+        batched = len(result.shape) > rank - len(view.scans) and result.shape[0] == 1
+        is_weight = place is None or (place == SINGLE and not batched and self._is_weight(result))
         same = node.shape == other.shape and len(view.varying) == sum(n > 1 for n in node.shape)
         return [(result, view)] if is_weight and same and (op.name, index) != ("sub", 1) else None
 

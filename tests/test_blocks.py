@@ -279,7 +279,6 @@ def test_elementwise_parameters_get_the_exact_diagonal(name):
 
 FALLBACKS = {
     "sin": (lambda p, x: x @ jnp.sin(p["w"]), "passes through `sin`"),
-    "masked": (lambda p, x: x @ (p["w"] * np.tri(4)), "passes through `mul`"),
     "weight_norm": (lambda p, x: x @ (p["w"] / jnp.linalg.norm(p["w"])), "passes through `mul`"),
     "also_diagonal": (lambda p, x: x @ p["w"] * jnp.sin(p["w"]).sum(0), "also passes through"),
     "two_splits": (

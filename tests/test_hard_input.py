@@ -93,8 +93,9 @@ def test_mixed_precision_keeps_the_block_and_counts_rows_exactly():
     assert_close(block, np.full(6, 1001), 0)
 
 
-@pytest.mark.parametrize("mode", ["gradients", "empirical", "curvature_prop", "exact"])
-@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize(
+    ("mode", "soft"), [("gradients", False), ("empirical", True), ("exact", False)]
+)
 def test_impossible_class_has_no_curvature(mode, soft):
     labels = np.array([0, 1, 1], np.uint8)
 

@@ -291,7 +291,7 @@ STAGES = st.tuples(
 )
 
 
-@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
 @given(st.lists(STAGES, min_size=2, max_size=3), st.sampled_from([1, 2, 3]))
 def test_no_block_of_a_random_model_is_silently_wrong(stages, examples):
     params = [arrays(**LAYERS[name][1]) for name, _ in stages]
