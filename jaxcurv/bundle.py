@@ -1,7 +1,6 @@
 """Any pytree as one whose leaves are all arrays, so that it can cross `jax.jit`."""
 
 import dataclasses
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from jaxcurv.trees import PyTree
 
 @dataclasses.dataclass(frozen=True)
 class _Static:
-    key: Hashable
+    key: Any
     value: Any = dataclasses.field(compare=False)
 
     @classmethod

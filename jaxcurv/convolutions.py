@@ -44,6 +44,8 @@ def channels_last(f: Callable) -> Callable:
             return compiled(*args)
         scope: dict = dict(zip(program.inputs, jax.tree.leaves(args), strict=True))
         _ChannelsLast(needed(program.outputs + writes(program))).run(program, scope)
-        return jax.tree.structure(outline).unflatten([read(scope, y) for y in program.outputs])
+        return jax.tree.unflatten(
+            jax.tree.structure(outline), [read(scope, y) for y in program.outputs]
+        )
 
     return call

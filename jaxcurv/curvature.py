@@ -15,6 +15,7 @@ from jaxcurv.estimator import own_params
 from jaxcurv.matrix import Product
 from jaxcurv.options import Options
 from jaxcurv.passes import sum_over
+from jaxcurv.sharding import sharded_like
 from jaxcurv.tracing.linearity import calls_custom_vjp, check_linear
 from jaxcurv.tracing.model import Mark, check_total, real_params, trace
 from jaxcurv.trees import PyTree
@@ -104,6 +105,9 @@ def _over_replicas(product: Product, x: dict[str, Array], options: Options) -> P
         # Adding to zeros gives the vector the parameters' sharding, and makes it the replica's own.
         own = product({name: jnp.zeros_like(p) + v[name].astype(p.dtype) for name, p in x.items()})
         mean = replicas.pmean({k: y.astype(v[k].dtype) for k, y in own.items()}, options.axis_name)
-        return {name: mean[name] if name in x else jnp.zeros_like(v[name]) for name in v}
+        return {
+            name: sharded_like(mean[name], jax.typeof(y)) if name in x else jnp.zeros_like(y)
+            for name, y in v.items()
+        }
 
     return whole

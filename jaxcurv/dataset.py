@@ -197,7 +197,7 @@ def _add(size: Callable, call: Bundle, key: Any, total: Any, index: Any, batch: 
 
 def _zeros(add: Callable, batch: Bundle) -> PyTree:
     outline = jax.eval_shape(add, None, 0, batch)
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), outline)
+    return jax.tree.map(jnp.zeros_like, outline)
 
 
 @jax.jit

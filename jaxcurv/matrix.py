@@ -92,7 +92,7 @@ class Space:
                 results.append(full[name].astype(dtype))
             else:
                 results.append(x if full[name] is None else full[name])
-        return jax.tree.structure(like).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(like), results)
 
     def ravel(self, leaves: Mapping[str, Array]) -> Array:
         """One vector, in the order of `jax.flatten_util.ravel_pytree`."""

@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 from jaxcurv.factors import Eigenfactors, Factors
 from jaxcurv.matrix import Matrix, check_damping
 from jaxcurv.options import positive_integer
+from jaxcurv.sharding import replicated
 from jaxcurv.trees import PyTree
 
 __all__ = ["density", "diagonal", "eigenpairs", "solve", "trace"]
@@ -290,7 +291,8 @@ def _solve(
 ) -> tuple[dict, Array]:
     product = matrix.prepare()
     basis = preconditioner.eigh() if isinstance(preconditioner, Factors) else preconditioner
-    b, unravel = ravel_pytree({name: x.astype(matrix.space.dtype) for name, x in v.items()})
+    whole = replicated(lambda v: {name: x.astype(matrix.space.dtype) for name, x in v.items()})
+    b, unravel = ravel_pytree(whole(v))
 
     def damped(x: Array) -> Array:
         return (ravel_pytree(product(unravel(x)))[0] + damping * x).astype(x.dtype)
@@ -300,7 +302,7 @@ def _solve(
         return ravel_pytree(y)[0].astype(x.dtype)
 
     # The iteration's own residual drifts from the true one, so it aims lower.
-    options = {"tol": tol / 2, "M": precondition if basis else None}
+    options: dict[str, Any] = {"tol": tol / 2, "M": precondition if basis else None}
     if method == "cg":
         x, _ = sparse.cg(damped, b, maxiter=steps, **options)
     else:

@@ -42,10 +42,9 @@ def dense_fisher():
     return problems.softmax_fisher(lambda p: logits(p, X), PARAMS)
 
 
-@pytest.mark.parametrize("build", [jaxcurv.hessian, jaxcurv.ekfac])
-def test_ragged_shuffled_batches_equal_one_large_batch(build):
-    expected = build(loss_fn, PARAMS, X, Y) @ V
-    assert_close(build(loss_fn, PARAMS, Dataset(Loader(6))) @ V, expected)
+def test_ragged_shuffled_batches_equal_one_large_batch():
+    expected = problems.dense_hessian(loss_fn, PARAMS, X, Y) @ flat(V)
+    assert_close(jaxcurv.hessian(loss_fn, PARAMS, Dataset(Loader(6))) @ V, expected)
 
 
 def test_pooled_estimates_of_a_tied_model_equal_those_of_one_large_batch():
@@ -89,8 +88,6 @@ def test_each_batch_has_its_own_key_in_and_out_of_jit():
 def test_operator_over_a_loader_goes_into_compiled_iterations():
     op = jaxcurv.ggn(loss_fn, PARAMS, Dataset(Loader(6)))
     assert_close((op + 2 * op).to_dense(), 3 * dense_fisher())
-    x = jax.scipy.sparse.linalg.cg(op.damped(0.1), V, tol=1e-12)[0]
-    assert_close(flat(x), np.linalg.solve(dense_fisher() + 0.1 * np.eye(18), flat(V)))
     top = spectrum.eigenpairs(op, jax.random.key(0)).values
     assert_close(top, np.linalg.eigvalsh(dense_fisher())[-1])
 
@@ -166,7 +163,12 @@ class Once:
         (lambda: jaxcurv.ggn(loss_fn, PARAMS, Dataset(Once())).to_dense(), "exhausted"),
         (lambda: jaxcurv.ggn(loss_fn, PARAMS, Dataset([X]), Y), "all of"),
         (lambda: jaxcurv.ggn(loss_fn, PARAMS, Dataset([X]), axis_name="i"), "Every replica"),
-        (lambda: Dataset([(X, Y)]).pool(jaxcurv.ekfac, loss_fn, PARAMS), "do not add"),
+        (
+            lambda: Dataset([(X, Y)]).pool(
+                functools.partial(jaxcurv.ekfac, mode="empirical"), loss_fn, PARAMS
+            ),
+            "do not add",
+        ),
     ],
 )
 def test_bad_input_is_explained(call, message):

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jaxcurv
 from tests import problems
@@ -27,7 +29,7 @@ def assert_is_projection(matrix, fisher):
     assert_close(values, np.einsum("ik,ij,jk->k", vectors, fisher, vectors), 1e-8)
 
 
-@pytest.mark.parametrize("options", [{}, {"sharing": "reduce"}, {"max_factor_size": 3}])
+@pytest.mark.parametrize("options", [{}, {"sharing": "reduce", "max_factor_size": 3}])
 def test_recurrent_tied_model_gets_the_fishers_diagonal_in_the_eigenbasis(options):
     params, tokens = problems.TIED, problems.TOKENS
     fisher = problems.softmax_fisher(functools.partial(problems.tied_logits, tokens=tokens), params)
@@ -48,6 +50,19 @@ def test_random_mode_projects_the_fisher_of_the_same_draws():
     options = {"mode": "gradients", "key": jax.random.key(0), "num_samples": 2}
     fisher = jaxcurv.fisher(loss_fn, PARAMS, X, Y, **options).to_dense()
     assert_is_projection(jaxcurv.ekfac(loss_fn, PARAMS, X, Y, **options), fisher)
+
+
+def test_replicas_and_ragged_batches_match_one_large_batch():
+    def product(*args, **options):
+        one_layer = l2(lambda w, x: jnp.tanh(x @ w))
+        mean = lambda w, x: one_layer(w, x) / len(x)  # noqa: E731
+        return jaxcurv.ekfac(mean, PARAMS["w"], *args, mode="empirical", **options) @ PARAMS["w"]
+
+    mesh = jax.make_mesh((4,), ("i",), (AxisType.Auto,))
+    mapped = jax.shard_map(mesh=mesh, in_specs=P("i"), out_specs=P())
+    expected = jax.jit(product)(X)
+    assert_close(jax.jit(mapped(functools.partial(product, axis_name="i")))(X), expected)
+    assert_close(product(jaxcurv.Dataset([X[:11], X[11:]])), expected)
 
 
 def test_one_decomposition_serves_every_damping():

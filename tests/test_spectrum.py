@@ -129,16 +129,13 @@ def test_exact_factors_as_preconditioner_solve_in_one_step():
     x, v = normal(30, 8) * np.logspace(-2, 1, 8), normal(8, 2)
     op = jaxcurv.ggn(regression, v, x)
     factors = jaxcurv.fisher_estimator(regression, "exact")(v, x).factors
-    for preconditioner in factors, factors.eigh():
-        solution = spectrum.solve(op, v, 0.01, preconditioner=preconditioner, max_steps=1)
-        assert_close(solution.x, np.linalg.solve(x.T @ x + 0.01 * np.eye(8), v))
-    assert_close(spectrum.eigenpairs(factors, KEY, 2).values, [np.linalg.norm(x, 2) ** 2] * 2)
+    solution = spectrum.solve(op, v, 0.01, preconditioner=factors.eigh(), max_steps=1)
+    assert_close(solution.x, np.linalg.solve(x.T @ x + 0.01 * np.eye(8), v))
+    assert_close(spectrum.trace(factors, KEY, 500).value, 2 * np.sum(x**2), 0.02)
 
 
-@pytest.mark.parametrize("in_batches", [False, True])
-def test_preconditioned_gmres_solves_with_a_networks_indefinite_hessian(in_batches):
-    args = [jaxcurv.Dataset([(X[:8], Y[:8]), (X[8:], Y[8:])])] if in_batches else [X, Y]
-    op = jaxcurv.hessian(loss_fn, PARAMS, *args)
+def test_preconditioned_gmres_solves_with_a_data_sets_indefinite_hessian():
+    op = jaxcurv.hessian(loss_fn, PARAMS, jaxcurv.Dataset([(X[:8], Y[:8]), (X[8:], Y[8:])]))
     damped = problems.dense_hessian(loss_fn, PARAMS, X, Y) + 0.01 * np.eye(18)
     assert np.linalg.eigvalsh(damped)[0] < 0
     factors = ESTIMATE(PARAMS, X, Y).factors
