@@ -76,16 +76,17 @@ def apply(
     [-1.  1.] [3.] [8.]
     """
     x = jnp.asarray(x)
+    dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.result_type(float)
     _check(params, stats, x, train, axis, momentum)
     axis %= x.ndim
     axes = tuple(i for i in range(x.ndim) if i != axis)
-    dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.result_type(float)
-    x = x.astype(jnp.promote_types(dtype, jnp.float32))
+    wide = jnp.promote_types(dtype, jnp.float32)
+    x = x.astype(wide)
     shape = tuple(x.shape[i] for i in axes)
     live, rows = (None, math.prod(shape)) if mask is None else _live_rows(mask, shape, axis)
 
     def per_feature(v: Array) -> Array:
-        return jnp.expand_dims(jnp.asarray(v, x.dtype), axes)
+        return jnp.expand_dims(jnp.asarray(v, wide), axes)
 
     def masked(v: Array) -> Array:
         return v if live is None else jnp.where(live, v, 0)

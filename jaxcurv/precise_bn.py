@@ -110,7 +110,7 @@ def update_bn_stats(
     population, axes = estimator == "population", axis_names(axis_name)
 
     def rebuild(leaves: Leaves) -> PyTree:
-        return jax.tree.structure(stats).unflatten([leaves[name] for name in old])
+        return jax.tree.unflatten(jax.tree.structure(stats), [leaves[name] for name in old])
 
     @_jit_afresh
     def run(start: Array, batch: Any) -> _Pass:
@@ -270,7 +270,8 @@ def _begin(
     drifts = (_reached(gains, new) & (size > 0) & ~(gap <= 1e-2 * scale + 1e-6)).any(0)
     faults = jnp.pad(_DRIFTS * drifts.astype(jnp.int32), (0, len(new.strays)))
     zeros = jnp.zeros_like(new.moments)
-    return _add(population, _Pool(zeros, zeros, zeros[0], faults, 0), start, gains, new, size)
+    empty = _Pool(zeros, zeros, zeros[0], faults, faults.max())
+    return _add(population, empty, start, gains, new, size)
 
 
 def _reached(gains: Array, new: _Pass) -> Array:

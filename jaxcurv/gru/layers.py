@@ -93,7 +93,7 @@ def backward(
     for name, x in ("xs", xs), ("h0", h0):
         if not jnp.issubdtype(x.dtype, jnp.floating):
             raise TypeError(f"{name} is {x.dtype}, which has no gradient. Cast it to a float.")
-    (ys, h), pull = jax.vjp(lambda *args: apply(*args, lengths, remat=remat), params, xs, h0)
+    (ys, h), pull = jax.vjp(functools.partial(apply, lengths=lengths, remat=remat), params, xs, h0)
 
     def cotangent(name: str, given: ArrayLike | None, result: Array) -> Array:
         if given is None:

@@ -46,7 +46,8 @@ def init(
     leaves, structure = jax.tree.flatten(shapes, is_leaf=lambda x: isinstance(x, tuple))
     bound = float(hidden_size) ** -0.5
     keys = zip(jax.random.split(key, len(leaves)), leaves, strict=True)
-    return structure.unflatten(jax.random.uniform(k, s, dtype, -bound, bound) for k, s in keys)
+    arrays = [jax.random.uniform(k, shape, dtype, -bound, bound) for k, shape in keys]
+    return jax.tree.unflatten(structure, arrays)
 
 
 def from_torch(arrays: Mapping[str, Any]) -> Params:
@@ -62,7 +63,7 @@ def from_torch(arrays: Mapping[str, Any]) -> Params:
     )
     if not isinstance(arrays, Mapping):
         raise TypeError(f"arrays is a {type(arrays).__name__}, not a mapping. {remedy}")
-    first = _sizes(*(np.shape(arrays.get(f"weight_{k}_l0"))[::-1] for k in ("ih", "hh")))
+    first = _sizes(*(np.shape(arrays.get(f"weight_{k}_l0", 0))[::-1] for k in ("ih", "hh")))
     if first is None:
         raise ValueError(
             "arrays needs the matrices weight_ih_l0 and weight_hh_l0, and holds:"

@@ -53,6 +53,7 @@ def accumulate_gradients(
         kept = jnp.where(jnp.equal(buffer_scale, 0), 0, jnp.asarray(old, wide))
         return (buffer_scale * kept + scale * jnp.asarray(grad, wide)).astype(dtype)
 
+    structure: Any
     leaves, structure = jax.tree.flatten_with_path(buffer, is_leaf=lambda x: x is None)
     try:
         matched = structure.flatten_up_to(grads)
