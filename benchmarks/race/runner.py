@@ -117,7 +117,7 @@ class Trainer(NamedTuple):
     executable: Callable[[], jax.stages.Compiled]
 
 
-def _working_bytes(compiled: jax.stages.Compiled) -> int:
+def working_bytes(compiled: jax.stages.Compiled) -> int:
     """What a step needs beyond its arguments: temporaries, and outputs that reuse no input."""
     memory = compiled.memory_analysis()
     return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -321,7 +321,7 @@ def run(
     compile_seconds = time.perf_counter() - start
 
     state = trainer.state
-    peak_bytes = _bytes((params, state)) + _working_bytes(trainer.executable()) if memory else 0
+    peak_bytes = _bytes((params, state)) + working_bytes(trainer.executable()) if memory else 0
     first = float(_held_out_loss(task, params, task.held_out))
     curve = Curve([0], [0.0], [first], compile_seconds, peak_bytes, _bytes(state))
     fractions = 1 - np.linspace(1, 0, evaluations + 1)[1:] ** 1.5

@@ -8,7 +8,6 @@ shortest horizon of `LADDER` in which they reach that target.
 
 import functools
 import pathlib
-import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -151,7 +150,7 @@ class Tuner:
         """Records the chosen settings, horizon and steps, and for Adam the target."""
         if self.optimizer == "adam":
             best, horizon = self.refine(self.screen(), BUDGET), BUDGET
-            self.save(target=statistics.median(self.loss(best, BUDGET, seed) for seed in SEEDS))
+            self.save(target=self.loss(best, BUDGET))
         elif self.optimizer == "jaxcurv":
             # Nothing is searched, and trials of an earlier version of the library are void.
             self.entry |= {"seconds_per_step": {}, "grid": []}
@@ -160,7 +159,7 @@ class Tuner:
             horizon = self.horizon(best, SCREEN)
         else:
             best = self.screen()
-            horizon = self.horizon(best, SCREEN)
+            horizon = self.horizon(best, LADDER[2])
             best = self.refine(best, horizon)
             horizon = self.horizon(best, horizon)
         self.save(chosen=best, horizon=horizon, steps=self.steps(best, horizon))

@@ -1,7 +1,7 @@
 """Turns what optax hands to `init` and `update` into named arrays and a source of factors."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,10 +10,11 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxcurv import linalg, replicas, trees
+from jaxcurv import linalg, modes, replicas, trees
 from jaxcurv.estimator import as_arrays, own_params
 from jaxcurv.factors import Factors
 from jaxcurv.layout import Layout, Statistics
+from jaxcurv.optim.stacks import Named, Stacks
 from jaxcurv.options import Options
 from jaxcurv.passes import Passes, outline
 from jaxcurv.tracing.model import check_total, real_params
@@ -42,8 +43,8 @@ def options(loss_fn: Callable, given: dict[str, Any]) -> Options:
     known = [field.name for field in dataclasses.fields(Options)[1:]]
     if unknown := [name for name in given if name not in known]:
         raise TypeError(
-            f"{unknown[0]} is not an argument of this optimizer. Use one from its signature, or one "
-            f"of the estimator's: {', '.join(known)}."
+            f"{unknown[0]} is not an argument of this optimizer. Use one from its signature, or "
+            f"one of the estimator's: {', '.join(known)}."
         )
     return Options(loss_fn, **given)
 
@@ -101,16 +102,18 @@ def _whole(params: PyTree, whole: PyTree, remedy: str) -> PyTree:
 
 def statistics_outline(
     options: Options, params: PyTree, example_params: PyTree, example_args: tuple
-) -> Statistics:
-    """The shapes of the statistics of `params`."""
+) -> tuple[Layout, Any]:
+    """The blocks of `params`, and the shapes of their statistics."""
     whole = _whole(params, example_params, "Build it with example_params=params.")
-    shapes = outline(options, options.plan(whole, example_args, list(real_params(params))))
+    plan = options.plan(whole, example_args, list(real_params(params)))
+    modes.check_marks(options.kind, plan.model.marks)
+    shapes = outline(options, plan)
     if not shapes:
         raise ValueError(
             "None of this optimizer's parameters has curvature. Select with wrt at least one on "
             "which a marked loss depends."
         )
-    return shapes  # type: ignore[return-value]
+    return plan.layout, shapes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,14 +121,14 @@ class Source:
     """Where one update gets its curvature.
 
     Attributes:
-        layout: The blocks.
+        stacks: The blocks.
         outline: The shapes of their statistics.
         estimate: Gives the statistics, averaged over the replicas, for a random key.
         ready: Whether they were handed over, and so cost nothing.
         loss: Gives the batch's loss after a step in the named parameters, if there is a batch.
     """
 
-    layout: Layout
+    stacks: Stacks
     outline: Any
     estimate: Callable[[Array], Statistics]
     ready: bool
@@ -134,19 +137,19 @@ class Source:
 
 def source(
     options: Options,
-    names: Sequence[str],
+    grads: Named,
     params: PyTree,
     loss_args: Any,
     factors: Any,
     loss_params: PyTree,
 ) -> Source:
-    """Reads `update`'s arguments, for an optimizer of the parameters `names`."""
+    """Reads `update`'s arguments, for an optimizer of the parameters that have `grads`."""
     axis_name = options.axis_name
     replicas.check_bound(axis_name)
     if loss_args is None:
         if factors is None:
             raise ValueError(_NO_BATCH)
-        return _ready(factors, names, None)
+        return _ready(factors, grads, None)
     args = check_args("loss_args", loss_args)
     whole = _whole(params, loss_params, "Call update(..., loss_params=params).")
 
@@ -159,30 +162,31 @@ def source(
         )
 
     if factors is not None:
-        return _ready(factors, names, loss)
-    plan = options.plan(own_params(whole, axis_name), args, names)
+        return _ready(factors, grads, loss)
+    plan = options.plan(own_params(whole, axis_name), args, list(grads))
 
     def estimate(key: Array) -> Statistics:
         return replicas.pmean(Passes(options, plan, key).statistics(), axis_name)
 
-    return Source(plan.layout, outline(options, plan), estimate, False, loss)
+    shapes: Any = outline(options, plan)
+    return Source(Stacks(plan.layout, shapes, grads), shapes, estimate, False, loss)
 
 
-def _ready(factors: Any, names: Sequence[str], loss: Callable | None) -> Source:
+def _ready(factors: Any, grads: Named, loss: Callable | None) -> Source:
     if not isinstance(factors, Factors):
         raise TypeError(
             f"factors is a {type(factors).__name__}. Pass the `factors` of what "
             "jaxcurv.fisher_estimator returns, or a sum or mean of them."
         )
-    blocks = tuple(block for block in factors.layout.blocks if block.weight.name in names)
-    diagonals = tuple(name for name in factors.layout.diagonals if name in names)
-    if hidden := [x.bias.name for x in blocks if x.bias and x.bias.name not in names]:
+    blocks = tuple(block for block in factors.layout.blocks if block.weight.name in grads)
+    diagonals = tuple(name for name in factors.layout.diagonals if name in grads)
+    if hidden := [x.bias.name for x in blocks if x.bias and x.bias.name not in grads]:
         raise ValueError(
             f"factors holds biases that are hidden from this optimizer:{trees.listing(hidden)}"
             "Estimate them with the optimizer's mask as wrt."
         )
     own = {name: factors.blocks[name] for name in (*(block.name for block in blocks), *diagonals)}
-    return Source(Layout(blocks, diagonals), own, lambda key: own, True, loss)
+    return Source(Stacks(Layout(blocks, diagonals), own, grads), own, lambda key: own, True, loss)
 
 
 def check_state(stored: PyTree, expected: PyTree) -> None:

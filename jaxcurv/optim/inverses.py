@@ -13,7 +13,7 @@ from jaxcurv.replicas import AxisName
 
 
 def shifted(factor: Array, shift: Array) -> Array:
-    """Each matrix plus its `shift` times the identity, or plus its rounding error if that is more."""
+    """Each matrix plus `shift` times the identity, or plus its rounding error if that is more."""
     # Rounding leaves a singular Gram matrix indefinite by a few units of its trace's last place.
     floor = 4 * jnp.finfo(factor.dtype).eps * linalg.trace(factor) if factor.ndim == 3 else 0
     shift = jnp.maximum(shift, floor).astype(factor.dtype)

@@ -1,6 +1,7 @@
 """K-FAC as optax gradient transformations."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,8 +14,11 @@ from jax.typing import ArrayLike
 from jaxcurv import linalg, trees
 from jaxcurv.optim import curvature, inputs, settings
 from jaxcurv.optim.curvature import Curvature, Refresher, keep_unless
-from jaxcurv.optim.steps import StepControl
+from jaxcurv.optim.inputs import Source
+from jaxcurv.optim.stacks import Named, Stacks
+from jaxcurv.optim.steps import Feedback, StepControl, predicted_change
 from jaxcurv.options import Options
+from jaxcurv.sharding import replicated
 from jaxcurv.trees import PyTree
 
 
@@ -40,10 +44,10 @@ class KfacState(NamedTuple):
     """The state of `kfac`: that of `scale_by_kfac`, and these.
 
     Attributes:
-        learning_rate: The one given, or else the last step's trust radius.
+        learning_rate: That of the last step: the one given, or the one chosen.
         reduction_ratio: By how much the last measured step lowered its batch's loss, over what the
             quadratic model predicted. It is 1 until the first measurement.
-        gain: The share of a full step that those measurements allow.
+        feedback: What else those measurements have shown.
         momentum: The decaying sum of gradients, by parameter.
     """
 
@@ -54,7 +58,7 @@ class KfacState(NamedTuple):
     curvature: Curvature
     learning_rate: Array
     reduction_ratio: Array
-    gain: Array
+    feedback: Feedback
     momentum: dict[str, Array]
 
 
@@ -69,41 +73,56 @@ class _Preconditioner:
     seed: Any
 
     def init(self, params: PyTree) -> ScaleByKfacState:
-        outline = inputs.statistics_outline(
+        layout, outline = inputs.statistics_outline(
             self.options, params, self.example_params, self.example_args
         )
+        stacks = Stacks(layout, outline, inputs.floats(params))
         dtype = linalg.statistics_dtype(*(x.dtype for x in jax.tree.leaves(outline)))
         return ScaleByKfacState(
             count=jnp.zeros((), jnp.int32),
             skipped=jnp.zeros((), jnp.int32),
             damping=jnp.zeros((), dtype),
             key=jax.random.key_data(jax.random.key(self.seed, impl="threefry2x32")),
-            curvature=curvature.blank(outline, dtype),
+            curvature=curvature.blank(stacks, outline, dtype),
         )
 
     def apply(
-        self, state: Any, source: inputs.Source, grads: dict[str, Array], v: dict[str, Array]
-    ) -> tuple[dict[str, Array], Any, Array]:
-        """`F⁻¹v`, the next state, and whether the step counts. If not, the first holds anything."""
+        self, state: Any, source: Source, v: Named, finish: Callable, *extra: Any
+    ) -> tuple[Named, Array, Any, Array]:
+        """Refreshes what is due and preconditions `v`.
+
+        `finish(stacked F⁻¹v, vᵀF⁻¹v, *extra)` makes the stacked update and a number to log. They
+        are returned by parameter, with the next state and whether the step counts.
+        """
+        stacks = source.stacks
         inputs.check_state(state.curvature.statistics, source.outline)
 
         def estimate() -> Any:
             key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
             return source.estimate(jax.random.fold_in(key, state.count))
 
+        def update(inverses: Any, stacked: Named, finite: Array, *extra: Any) -> tuple:
+            direction = curvature.multiply(inverses, stacked)
+            size = curvature.inner(stacked, direction)
+            # One NaN or infinity anywhere in either vector reaches their inner product.
+            good = finite & jnp.isfinite(size)
+            steps, logged = finish(direction, size, *extra)
+            steps = {name: jnp.where(good, x, 0) for name, x in steps.items()}
+            return stacks.scatter(steps), logged, good
+
+        stacked = replicated(stacks.gather)(v)
         new, finite = self.refresher.refresh(
-            state.curvature, state.count, grads, estimate, source.ready
+            stacks, state.curvature, state.count, stacked, estimate, source.ready
         )
-        direction = curvature.precondition(source.layout, new, v)
-        # One NaN or infinity anywhere in either vector reaches their inner product.
-        good = finite & jnp.isfinite(curvature.inner(v, direction))
+        like = v, state.count, state.count
+        updates, logged, good = replicated(update, like)(new.inverses, stacked, finite, *extra)
         state = state._replace(
             count=jnp.where(good, optax.safe_increment(state.count), state.count),
             skipped=jnp.where(good, state.skipped, optax.safe_increment(state.skipped)),
             damping=new.damping,
             curvature=new,
         )
-        return direction, state, good
+        return updates, logged, state, good
 
 
 def _transformation(
@@ -114,7 +133,7 @@ def _transformation(
     @trees.jit_arrays
     def compiled(grads: PyTree, state: Any, params: PyTree, *given: Any) -> tuple[dict, Any]:
         named = inputs.floats(grads, params)
-        return step(named, state, params, inputs.source(options, list(named), params, *given))
+        return step(named, state, params, inputs.source(options, named, params, *given))
 
     def update(
         grads: PyTree,
@@ -138,7 +157,7 @@ def scale_by_kfac(
     example_args: tuple,
     *,
     damping: optax.ScalarOrSchedule | None = None,
-    decay: ArrayLike = 0.9,
+    decay: ArrayLike = 0.8,
     statistics_period: int | None = None,
     inverse_period: int | None = None,
     example_params: PyTree = None,
@@ -156,7 +175,7 @@ def scale_by_kfac(
         loss_fn: `loss_fn(params, *args)`, a scalar that depends on at least one marked loss.
         example_args: Such `args`, for their structure. Later batches may differ in size and length.
         damping: A number or a schedule, shared between each block's factors. It takes effect when
-            they are next inverted. By default each block gets a hundredth of its mean eigenvalue.
+            they are next inverted. By default each block gets 2% of its mean eigenvalue.
         decay: The weight that the running factors keep at each refresh.
         statistics_period: The steps between estimates of the factors. By default it grows from 1 to
             50, as half the square root of the step count. Ready `factors` are always taken.
@@ -180,9 +199,9 @@ def scale_by_kfac(
     example_args = inputs.check_args("example_args", example_args)
     preconditioner = _Preconditioner(options, refresher, example_args, example_params, seed)
 
-    def step(grads: dict, state: Any, params: PyTree, source: inputs.Source) -> tuple[dict, Any]:
-        direction, state, good = preconditioner.apply(state, source, grads, grads)
-        return {name: jnp.where(good, x, 0) for name, x in direction.items()}, state
+    def step(grads: dict, state: Any, params: PyTree, source: Source) -> tuple[dict, Any]:
+        updates, _, state, _ = preconditioner.apply(state, source, grads, lambda *found: found)
+        return updates, state
 
     return _transformation(preconditioner.init, options, step)
 
@@ -198,7 +217,7 @@ def kfac(
     norm_constraint: optax.ScalarOrSchedule | None = None,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: PyTree = None,
-    decay: ArrayLike = 0.9,
+    decay: ArrayLike = 0.8,
     statistics_period: int | None = None,
     inverse_period: int | None = None,
     example_params: PyTree = None,
@@ -211,13 +230,14 @@ def kfac(
     and the arguments that are not listed here are those of `scale_by_kfac`.
 
     Args:
-        learning_rate: A number or a schedule. By default each block takes the Newton step, or as
-            much of it as fits its trust region, and all shrink while steps raise the loss.
+        learning_rate: A number or a schedule. By default the optimizer takes the Newton step, or as
+            much of it as the two bounds below allow, and less while steps raise the loss.
         momentum: The decay of the sum of gradients; by default 0.8.
-        trust_radius: The most that one step may change a block, relative to the size of its
-            weights. By default it starts at 0.08 and falls as `1/√steps`. With a `learning_rate`
-            it is 0.1 by default and shortens the step as a whole; `math.inf` turns it off.
-        norm_constraint: A bound `c`, which scales a step by `min(1, √(c / (η² uᵀF⁻¹u)))`.
+        trust_radius: The most that a step may change a block, relative to the size of its weights.
+            By default it is 0.1, and falls as `1/√steps` if the learning rate is chosen too. With
+            a `learning_rate` it shortens the step as a whole. `math.inf` turns it off.
+        norm_constraint: A bound `c` that scales a step by `min(1, √(c / (η² uᵀF⁻¹u)))`. By default
+            it is 1% of the first loss and falls as `1/steps`; with a `learning_rate` there is none.
         weight_decay: Each step also takes `state.learning_rate · weight_decay · params` away.
         mask: The parameters that decay, as in `optax.adamw`.
 
@@ -241,44 +261,51 @@ def kfac(
     control = StepControl(learning_rate, momentum, trust_radius, norm_constraint)
     settings.check("weight_decay", weight_decay, settings.NON_NEGATIVE, False, schedule=True)
 
+    def decayed(params: PyTree) -> list[str]:
+        names = inputs.masked(mask, params)
+        # The compiler may not drop a product with zero.
+        return [] if isinstance(weight_decay, int | float) and weight_decay == 0 else names
+
     def init(params: PyTree) -> KfacState:
         state = preconditioner.init(params)
-        rate, ratio, gain = (
-            jnp.full_like(state.damping, x) for x in (control.size(state.count), 1, 1)
-        )
+        decayed(params)
+        rate, ratio, scale, gain = (jnp.full_like(state.damping, x) for x in (0, 1, 0, 1))
         zeros = jax.tree.map(jnp.zeros_like, inputs.floats(params))
-        return KfacState(*state, rate, ratio, gain, zeros)
+        return KfacState(*state, rate, ratio, Feedback(scale, gain), zeros)
 
-    def step(
-        grads: dict, old: KfacState, params: PyTree, source: inputs.Source
-    ) -> tuple[dict, Any]:
-        weights = inputs.floats(inputs.required(params))
+    def step(grads: dict, old: KfacState, params: PyTree, source: Source) -> tuple[dict, Any]:
+        weights, stacks = inputs.floats(inputs.required(params)), source.stacks
         inputs.check_state(old.momentum, grads)
         total, smoothed = control.smooth(old.count, old.momentum, grads)
-        direction, state, good = preconditioner.apply(old, source, grads, smoothed)
-        steps = control.step(
-            old.count, source.layout, state.curvature, smoothed, direction, weights
-        )
-        steps = {
-            name: jnp.where(good, old.gain * x, 0).astype(x.dtype) for name, x in steps.items()
-        }
 
-        measured = old.reduction_ratio, old.gain
+        def finish(direction: Named, size: Array, weights: Named, *history: Any) -> tuple:
+            rate, *limits = control.bounds(size, *history)
+            return control.shorten(stacks, direction, stacks.gather(weights), *limits), jnp.asarray(
+                rate
+            )
+
+        steps, rate, state, good = preconditioner.apply(
+            old, source, smoothed, finish, weights, old.count, old.feedback
+        )
+
+        def measure() -> tuple[Array, Feedback]:
+            assert source.loss is not None
+            predict = replicated(functools.partial(predicted_change, stacks))
+            predicted = predict(state.curvature, grads, steps)
+            ratio, feedback = control.measure(source.loss, steps, predicted, old.feedback)
+            return keep_unless(jnp.isfinite(ratio), (ratio, feedback), measured)
+
+        measured = old.reduction_ratio, old.feedback
         if source.loss is not None:
             # The cost is two forward passes, so it is paid only when the factors are inverted.
-            due = good & (state.curvature.inverses_due != old.curvature.inverses_due)
-            measured = lax.cond(
-                due,
-                lambda: control.measure(source, state.curvature, grads, steps, *measured),
-                lambda: measured,
-            )
-        rate = old.gain * control.size(old.count)
+            inverted = state.curvature.inverses_due != old.curvature.inverses_due
+            measured = lax.cond(good & inverted, measure, lambda: measured)
         shrink = jnp.where(good, rate * settings.at_step(weight_decay, old.count), 0)
-        for name in inputs.masked(mask, params):
+        for name in decayed(params):
             steps[name] -= shrink.astype(steps[name].dtype) * weights[name]
         rate, total = keep_unless(good, (rate, total), (old.learning_rate, old.momentum))
         return steps, state._replace(
-            learning_rate=rate, reduction_ratio=measured[0], gain=measured[1], momentum=total
+            learning_rate=rate, reduction_ratio=measured[0], feedback=measured[1], momentum=total
         )
 
     return _transformation(init, options, step)

@@ -1,32 +1,45 @@
 """How far `kfac` goes along the natural gradient.
 
-The Fisher matrix bounds how much a step changes the model's predictions, but only while the model
-is linear in it. A layer whose curvature is still small, such as attention at the start, would leap
-far beyond that. So each block also has a trust region of its own, relative to its weights' size.
+Two bounds shorten the Newton step. The norm constraint limits how much the model's predictions
+change, but it holds only while the model is linear in the step: a layer whose curvature is still
+small, such as attention at the start, would leap far beyond that. So each block also has a trust
+region, relative to the size of its weights.
 """
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcurv import linalg
-from jaxcurv.layout import Layout
 from jaxcurv.optim import curvature, settings
 from jaxcurv.optim.curvature import Curvature
-from jaxcurv.optim.inputs import Source
-
-Named = dict[str, Array]
+from jaxcurv.optim.stacks import Named, Stack, Stacks
 
 MOMENTUM = 0.8
-# The trust radius starts here and, after about `SETTLING` steps, falls as `1/√count`.
-RADIUS = 0.08
-SETTLING = 100
-# With a learning rate that the user fixed, the trust region only catches runaway steps.
-SAFETY_RADIUS = 0.1
+# The chosen norm constraint, as a share of the first loss, and the chosen trust radius.
+LOSS_SHARE = 0.01
+RADIUS = 0.1
+# The radius where no norm constraint is known to back it.
+CAUTIOUS_RADIUS = 0.05
+# After about this many steps, both bounds shorten the step as `1/√count`, to average out noise.
+SETTLING = 200
+
+
+class Feedback(NamedTuple):
+    """What measured steps have shown.
+
+    Attributes:
+        loss_scale: The magnitude of the loss at the start; zero until it is measured.
+        gain: The share of a full step that is taken. It falls while steps raise their batch's loss.
+    """
+
+    loss_scale: Array
+    gain: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,28 +56,10 @@ class StepControl:
         settings.check("momentum", self.momentum, settings.FRACTION)
         settings.check("trust_radius", self.trust_radius, settings.LIMIT, schedule=True)
         settings.check("norm_constraint", self.norm_constraint, settings.LIMIT, schedule=True)
-        if self.learning_rate is None and isinstance(self.trust_radius, float):
-            settings.check(
-                "trust_radius, without a learning_rate", self.trust_radius, settings.NON_NEGATIVE
-            )
 
     @property
     def beta(self) -> Any:
-        return MOMENTUM if self.momentum is None else jnp.asarray(self.momentum) * jnp.float32(1)
-
-    def radius(self, count: Array) -> Any:
-        """The trust radius after `count` steps."""
-        if self.trust_radius is not None:
-            return settings.at_step(self.trust_radius, count)
-        if self.learning_rate is not None:
-            return SAFETY_RADIUS
-        return RADIUS * (1 + count / SETTLING) ** -0.5
-
-    def size(self, count: Array) -> Any:
-        """The number that sets the length of a step."""
-        if self.learning_rate is None:
-            return self.radius(count)
-        return settings.at_step(self.learning_rate, count)
+        return MOMENTUM if self.momentum is None else self.momentum * jnp.float32(1)
 
     def smooth(self, count: Array, total: Named, grads: Named) -> tuple[Named, Named]:
         """The new sum of gradients, and Nesterov's look ahead from it."""
@@ -74,67 +69,70 @@ class StepControl:
         share = (1 - beta ** (count + 1.0)) / (1 - beta ** (count + 2.0))
         return total, {k: (share * (beta * total[k] + x)).astype(x.dtype) for k, x in grads.items()}
 
-    def step(
-        self,
-        count: Array,
-        layout: Layout,
-        state: Curvature,
-        smoothed: Named,
-        direction: Named,
-        weights: Named,
-    ) -> Named:
-        """The step against `direction`, which is `F⁻¹ smoothed`."""
-        chosen = self.learning_rate is None
-        # Momentum multiplies a steady gradient by `1 / (1 - β)`, so this is the Newton step.
-        rate = 1 - self.beta if chosen else self.size(count)
+    def bounds(self, size: Array, count: Array, feedback: Feedback) -> tuple[Any, Any, Any]:
+        """The learning rate, what the norm constraint leaves of it, and the trust radius.
+
+        `size` is `uᵀF⁻¹u` for the smoothed gradient `u`.
+        """
+        if self.learning_rate is None:
+            # Momentum multiplies a steady gradient by `1 / (1 - β)`, so this is the Newton step.
+            rate = feedback.gain * (1 - self.beta)
+            settled = feedback.gain * (1 + count / SETTLING) ** -0.5
+            known = feedback.loss_scale > 0
+            bound = jnp.where(known, LOSS_SHARE * feedback.loss_scale * settled**2, jnp.inf)
+            radius = jnp.where(known, RADIUS, CAUTIOUS_RADIUS) * settled
+        else:
+            rate, bound, radius = settings.at_step(self.learning_rate, count), jnp.inf, RADIUS
         if self.norm_constraint is not None:
             bound = settings.at_step(self.norm_constraint, count)
-            room = linalg.ratio(bound, curvature.inner(smoothed, direction), jnp.inf)
-            rate = jnp.minimum(rate, jnp.sqrt(room))
+        if self.trust_radius is not None:
+            radius = settings.at_step(self.trust_radius, count)
+        allowed = jnp.minimum(rate, jnp.sqrt(linalg.ratio(bound, size, jnp.inf)))
+        return allowed if self.learning_rate is None else rate, allowed, radius
 
-        def allowed(x: Array, weights: Array, unit: float) -> Array:
+    def shorten(
+        self, stacks: Stacks, direction: Named, weights: Named, rate: Array, radius: Array
+    ) -> Named:
+        """`-rate · direction`, shortened to fit the trust regions; all three are stacked."""
+        rates = {}
+        for name, x in direction.items():
             # A size that followed the weights from the start would let noise inflate them.
-            size = jnp.maximum(unit, _norm(weights) / 4)
-            fits = linalg.ratio(self.radius(count) * size, _norm(x), jnp.inf)
-            return jnp.minimum(rate, fits).astype(x.dtype)
-
-        # The units are the sizes of the usual initialisations: columns of length 1, or a table's rows.
-        rates, loose = {}, dict(direction)
-        for block in layout.blocks:
-            x = block.take(direction)
-            is_table = state.inverses[block.name]["a"].ndim == 2
-            unit = 2 * math.sqrt(x.shape[1]) if is_table else math.sqrt(x.shape[2])
-            rates[block] = allowed(x, block.take(weights), unit)
-            for region in block.regions:
-                loose.pop(region.name, None)
-        for name, x in loose.items():
-            unit = 0.3 * math.sqrt(x.shape[-1] if x.shape else 1)
-            rates[name] = allowed(x.reshape(1, 1, -1), weights[name].reshape(1, 1, -1), unit)[
-                0, 0, 0
-            ]
-        least = jnp.min(jnp.concatenate([x.ravel() for x in rates.values()]))
-        if not chosen:
-            return {name: -least.astype(x.dtype) * x for name, x in direction.items()}
-        steps = {k: -rates.get(k, least).astype(x.dtype) * x for k, x in direction.items()}
-        for block in layout.blocks:
-            block.put(steps, -rates[block] * block.take(direction))
-        return steps
+            size = jnp.maximum(_unit(stacks.stacks[name], x), _norm(weights[name]) / 4)
+            rates[name] = jnp.minimum(rate, linalg.ratio(radius * size, _norm(x), jnp.inf))
+        if self.learning_rate is not None:
+            least = jnp.concatenate(list(rates.values())).min()
+            rates = dict.fromkeys(rates, least)
+        return {name: -rates[name].astype(x.dtype) * x for name, x in direction.items()}
 
     def measure(
-        self, source: Source, state: Curvature, grads: Named, step: Named, ratio: Array, gain: Array
-    ) -> tuple[Array, Array]:
-        """The reduction ratio of `step` on this batch, and the gain that follows from it."""
-        loss = source.loss
-        assert loss is not None
-        before, after = lax.map(lambda t: loss(jax.tree.map(lambda x: t * x, step)), jnp.arange(2))
-        bend = curvature.inner(step, curvature.multiply(source.layout, state, step))
-        predicted = jnp.abs(curvature.inner(grads, step) + bend / 2)
-        found = (before - after) / predicted
-        known = jnp.isfinite(found)
-        if self.learning_rate is None:
-            change = jnp.where(after <= before, 1.25, 0.7)
-            gain = jnp.clip(gain * change, 1e-3, 1).astype(gain.dtype)
-        return jnp.where(known, found, ratio).astype(ratio.dtype), gain
+        self, loss: Callable[[Named], Array], step: Named, predicted: Array, old: Feedback
+    ) -> tuple[Array, Feedback]:
+        """The reduction ratio of `step` on this batch, and what follows from it."""
+        before, after = lax.map(
+            lambda t: loss(jax.tree.map(lambda x: t.astype(x.dtype) * x, step)), jnp.arange(2)
+        ).astype(predicted.dtype)
+        # A loss that can be negative may start near zero, so the scale can grow; but not by much
+        # for one odd batch.
+        scale = jnp.clip(abs(before), old.loss_scale, 1.5 * old.loss_scale)
+        scale = jnp.where(old.loss_scale > 0, scale, abs(before))
+        gain = jnp.clip(old.gain * jnp.where(after <= before, 1.25, 0.7), 1e-3, 1)
+        new = curvature.keep_unless(jnp.isfinite(before), Feedback(scale, gain), old)
+        return (before - after) / abs(predicted), new
+
+
+def predicted_change(stacks: Stacks, state: Curvature, grads: Named, step: Named) -> Array:
+    """`gᵀΔ + ΔᵀFΔ / 2` for the step `Δ`."""
+    grads, step = stacks.gather(grads), stacks.gather(step)
+    bent = curvature.multiply(stacks.factors(state.statistics), step)
+    return curvature.inner(step, {name: grads[name] + x / 2 for name, x in bent.items()})
+
+
+def _unit(stack: Stack, matrices: Array) -> float:
+    """The size of new weights. The usual initialisations give a matrix columns of length 1."""
+    if stack.kind == "table":
+        return 2 * math.sqrt(matrices.shape[1])
+    # Scales and shifts repeat what the matrix next to them can do, and their steps add to its.
+    return math.sqrt(stack.width) * (1 if stack.kind == "matrix" else 0.15)
 
 
 def _norm(matrices: Array) -> Array:

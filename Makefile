@@ -1,0 +1,26 @@
+# Each command makes its own virtual environment, with the Python that PYTHON names.
+PYTHON ?= python3
+TEST_VENV ?= .venv-test
+PYTEST_ARGS ?=
+
+.PHONY: demo test lint
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python -m examples.digits
+
+test: $(TEST_VENV)/installed
+	$(TEST_VENV)/bin/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+
+lint: $(TEST_VENV)/installed
+	$(TEST_VENV)/bin/ruff check .
+	$(TEST_VENV)/bin/ruff format --check .
+	$(TEST_VENV)/bin/mypy
+
+.venv-demo/installed: EXTRA = demo
+$(TEST_VENV)/installed: EXTRA = test
+.venv-demo/installed $(TEST_VENV)/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "jaxcurv needs Python 3.11 or later. Name one: make PYTHON=python3.12 ..."; exit 1; }
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable '.[$(EXTRA)]'
+	touch $@

@@ -1,0 +1,66 @@
+"""The training loop that the examples share, which is the same for K-FAC and for Adam."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+
+class Record(NamedTuple):
+    """A point of a run. `seconds` leaves out compilation and the caller's own work."""
+
+    steps: int
+    seconds: float
+    params: Any
+
+
+def init_mlp(key: jax.Array, sizes: tuple[int, ...]) -> list[dict[str, jax.Array]]:
+    shapes = list(itertools.pairwise(sizes))
+    return [
+        {"w": jax.nn.initializers.glorot_uniform()(k, shape), "b": jnp.zeros(shape[1])}
+        for k, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True)
+    ]
+
+
+def mlp(params: list[dict[str, jax.Array]], x: jax.Array) -> jax.Array:
+    for layer in params[:-1]:
+        x = jnp.tanh(x @ layer["w"] + layer["b"])
+    return x @ params[-1]["w"] + params[-1]["b"]
+
+
+def train(
+    tx: optax.GradientTransformation,
+    loss_fn: Callable,
+    params: Any,
+    data: tuple,
+    batch_size: int,
+    every: int,
+) -> Iterator[Record]:
+    """Trains on random batches of `data` without end, and reports after `every` steps."""
+    tx = optax.with_extra_args_support(tx)
+
+    def step(params: Any, state: Any, data: tuple, rows: jax.Array) -> tuple[Any, Any]:
+        batch = tuple(x[rows] for x in data)
+        grads = jax.grad(loss_fn)(params, *batch)
+        updates, state = tx.update(grads, state, params, loss_args=batch)
+        return optax.apply_updates(params, updates), state
+
+    def rows() -> np.ndarray:
+        return rng.integers(len(data[0]), size=batch_size, dtype=np.int32)
+
+    rng, data = np.random.default_rng(0), jax.device_put(data)
+    params, state = jax.tree.map(jnp.copy, (params, tx.init(params)))
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, data, rows()).compile()
+    seconds = 0.0
+    for steps in itertools.count(every, every):
+        start = time.perf_counter()
+        for _ in range(every):
+            params, state = compiled(params, state, data, rows())
+        jax.block_until_ready(params)
+        seconds += time.perf_counter() - start
+        yield Record(steps, seconds, jax.tree.map(jnp.copy, params))

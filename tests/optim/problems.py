@@ -1,0 +1,59 @@
+"""A small classifier, and a way to train it, for the optimizers' tests."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxcurv.losses import softmax_cross_entropy_with_integer_labels as cross_entropy
+
+_rng = np.random.default_rng(0)
+PARAMS = {
+    name: (0.5 * _rng.normal(size=shape)).astype(np.float32)
+    for name, shape in {"b": (6,), "scale": (6,), "u": (6, 3), "w": (4, 6)}.items()
+}
+X = _rng.normal(size=(32, 4)).astype(np.float32)
+Y = (X[:, :3] + 0.5 * _rng.normal(size=(32, 3))).argmax(-1).astype(np.int32)
+
+
+def losses(p, x, y):
+    return cross_entropy((jnp.tanh(x @ p["w"] + p["b"]) * (1 + p["scale"])) @ p["u"], y)
+
+
+def loss_fn(p, x, y):
+    return losses(p, x, y).mean()
+
+
+def masked_loss(p, x, y, mask):
+    return jnp.sum(losses(p, x, y) * mask) / jnp.maximum(mask.sum(), 1)
+
+
+def stepper(tx, loss_fn=loss_fn):
+    """`(params, state), batch → (params, state), loss`."""
+
+    def step(carry, batch):
+        params, state = carry
+        loss, grads = jax.value_and_grad(loss_fn)(params, *batch)
+        updates, state = tx.update(grads, state, params, loss_args=batch)
+        return (optax.apply_updates(params, updates), state), loss
+
+    return step
+
+
+def train(tx, steps, loss_fn=loss_fn, params=PARAMS, args=(X, Y)):
+    """The parameters, state and losses of a run on one batch, under `lax.scan`."""
+    step = stepper(tx, loss_fn)
+
+    def run(params, args):
+        return jax.lax.scan(lambda c, _: step(c, args), (params, tx.init(params)), length=steps)
+
+    (params, state), history = jax.jit(run)(params, args)
+    return params, state, np.asarray(history, np.float64)
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)])
+
+
+def assert_identical(actual, expected):
+    jax.tree.map(lambda x, y: np.testing.assert_array_equal(x, y, strict=True), actual, expected)

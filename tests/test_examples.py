@@ -1,0 +1,60 @@
+import os
+import pathlib
+import socket
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from examples import autoencoder, digits, distributed, fashion_mnist
+from tests.test_race import folder  # noqa: F401
+
+
+def test_the_demo_trains_both_optimizers_and_saves_its_plot(tmp_path, capsys):
+    digits.main(["--steps", "40", "--plot", str(tmp_path / "demo.png")])
+    rows = {row[0]: row[1:] for row in map(str.split, capsys.readouterr().out.splitlines())}
+    assert float(rows["K-FAC"][0]) < float(rows["Adam"][0])
+    assert float(rows["K-FAC"][1].rstrip("%")) > 93
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_autoencoder_trains_on_a_folder_of_images(folder, capsys, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(autoencoder, "SIZES", (784, 4, 784))
+    monkeypatch.setattr(autoencoder, "BATCH_SIZE", 8)
+    autoencoder.main(["--data", str(folder), "--seconds", "0"])
+    assert "the error that took Adam" in capsys.readouterr().out
+
+
+def test_the_autoencoder_says_how_to_get_its_data(tmp_path):
+    with pytest.raises(fashion_mnist.DataError, match="apt-get install"):
+        autoencoder.main(["--data", str(tmp_path)])
+
+
+def in_two_processes(steps, checkpoints):
+    """The loss that each prints, with two devices apiece."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, "-m", "examples.distributed", f"--steps={steps}", "--processes=2"]
+    command += [f"--checkpoints={checkpoints}", f"--coordinator={address}"]
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    env = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()} | settings
+    options = {"cwd": pathlib.Path(__file__).parents[1], "env": env, "stdout": subprocess.PIPE}
+    processes = [subprocess.Popen([*command, f"--process={i}"], **options) for i in range(2)]
+    try:
+        outputs = [process.communicate(timeout=400)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0]
+    return [float(output.split(b"loss")[-1].split()[0]) for output in outputs]
+
+
+def test_two_processes_match_one_and_resume_on_another_number_of_devices(tmp_path):
+    devices = jax.devices("cpu")
+    halfway, unbroken = (distributed.train(n, tmp_path / f"{n}", devices[:1]) for n in (6, 12))
+    assert unbroken < 0.8 * halfway
+    assert in_two_processes(6, tmp_path / "shared") == pytest.approx([halfway] * 2, rel=1e-3)
+    assert distributed.train(12, tmp_path / "shared", devices[:8]) == pytest.approx(
+        unbroken, rel=1e-3
+    )
