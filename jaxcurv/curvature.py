@@ -102,8 +102,9 @@ def _over_replicas(product: Product, x: dict[str, Array], options: Options) -> P
     """From one replica's product over the parameters `x` to the mean one, over all parameters."""
 
     def whole(v: dict[str, Array]) -> dict[str, Array]:
-        # Adding to zeros gives the vector the parameters' sharding, and makes it the replica's own.
-        own = product({name: jnp.zeros_like(p) + v[name].astype(p.dtype) for name, p in x.items()})
+        # These zeros give the vector the parameters' sharding, and make it the replica's own. They
+        # are not constants, since JAX 0.10.2 on a CPU can miscompile a product with a filled array.
+        own = product({name: 0 * jnp.sign(p) + v[name].astype(p.dtype) for name, p in x.items()})
         mean = replicas.pmean({k: y.astype(v[k].dtype) for k, y in own.items()}, options.axis_name)
         return {
             name: sharded_like(mean[name], jax.typeof(y)) if name in x else jnp.zeros_like(y)

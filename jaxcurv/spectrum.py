@@ -249,7 +249,9 @@ def _eigenpairs(
         y = matvec(x)
         return x @ y, jnp.linalg.norm(y - (x @ y) * x)
 
-    found, norm = lax.fori_loop(0, k, find, (jnp.tile(zero, (k, 1)), zero[0]))
+    # Not `jnp.zeros`: JAX 0.10.2 on a CPU can miscompile a product with a filled array.
+    blank = 0 * jax.random.normal(key, (k, zero.size), zero.dtype)
+    found, norm = lax.fori_loop(0, k, find, (blank, zero[0]))
     values, residuals = lax.map(measure, found)
     order = jnp.argsort(-sign * values)
     vectors = jax.vmap(as_tree)(found[order])

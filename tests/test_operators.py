@@ -167,6 +167,17 @@ def test_products_transpose_through_scans_and_samples():
     assert_close(*both(op, problems.TIED))
 
 
+def test_product_with_a_constant_vector_survives_the_compilers_fusions():
+    def f(p, x, y):
+        return problems.cross_entropy(jnp.tanh(x @ p[0]) @ p[1], y).sum()
+
+    with jax.enable_x64(False):
+        params = [normal(64, 24) / 8, normal(24, 10)]
+        op = ggn(f, params, normal(600, 64), np.arange(600) % 10)
+        constant = jax.jit(lambda op: op @ jax.tree.map(jnp.ones_like, params))(op)
+        assert_close(constant, op @ jax.tree.map(np.ones_like, params), 1e-4)
+
+
 def test_operator_goes_into_matfree_as_it_is():
     top = jax.jit(lambda op: eig.eigh_partial(decomp.tridiag_sym(18))(op, V)[0][-1])
     assert_close(top(hessian(loss_fn, PARAMS, X, Y)), np.linalg.eigvalsh(answers()[0])[-1])
