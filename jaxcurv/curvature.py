@@ -59,10 +59,8 @@ def fisher_product(options: Options, params: PyTree, args: tuple, key: Array | N
         return results
 
     def sampled(tangents: list[Array]) -> list[Array]:
-        own = key
-        if key is not None and axis_name is not None:
-            own = jax.random.fold_in(key, replicas.replica_index(axis_name))
-        directions = modes.directions(mode, model.marks, outputs, targets, own)
+        replica = replicas.replica_index(axis_name)
+        directions = modes.directions(mode, model.marks, outputs, targets, key, replica)
         count = modes.count_passes(mode, model.marks, options.num_samples)
 
         def one_pass(index: Array) -> list[Array]:

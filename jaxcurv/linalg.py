@@ -5,7 +5,10 @@ indefinite. So every product here asks for full precision.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
@@ -61,11 +64,21 @@ def sandwich(left: Array, x: Array, right: Array, transpose: bool = False) -> Ar
     return einsum("sip,spo->sio" if transpose else "sip,sop->sio", x, right)
 
 
+def each(f: Callable[[Array], Any], matrices: Array) -> Any:
+    """A decomposition `f` of every matrix of a stack: in one batch, except on a CPU.
+
+    There jaxlib splits a batch over XLA's threads and blocks one of them to wait. As many batches
+    at once as there are threads then wait for ever.
+    """
+    one_by_one = functools.partial(lax.map, f)
+    return lax.platform_dependent(matrices, cpu=one_by_one, default=jax.vmap(f))
+
+
 def eigh(factor: Array) -> tuple[Array, Array]:
     """Eigenvalues, which rounding must not leave negative, and eigenvectors."""
     if factor.ndim == 2:
         return factor, jnp.ones_like(factor)
-    values, vectors = jnp.linalg.eigh(factor)
+    values, vectors = each(jnp.linalg.eigh, factor)
     return jnp.maximum(values, 0), vectors
 
 

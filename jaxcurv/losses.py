@@ -20,7 +20,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcurv import trees
+from jaxcurv import linalg, trees
 from jaxcurv.tracing.marks import Loss, Noise, Root, mark
 
 __all__ = [
@@ -315,7 +315,8 @@ def _by_autodiff(gradient: Callable, draw: Callable | None, ndim: int) -> Loss:
         _, product = jax.vjp(lambda x: gradients(x, *targets), outputs)
         units = jnp.eye(outputs.shape[-1], dtype=outputs.dtype)
         hessian = jax.vmap(lambda e: product(jnp.zeros_like(outputs) + e)[0], out_axes=-1)(units)
-        values, vectors = jnp.linalg.eigh(hessian)
-        return lambda z: jnp.sum(vectors * (jnp.sqrt(jnp.maximum(values, 0)) * z)[..., None, :], -1)
+        values, vectors = linalg.eigh(hessian.reshape(-1, *units.shape))
+        values, vectors = values.reshape(outputs.shape), vectors.reshape(hessian.shape)
+        return lambda z: jnp.sum(vectors * (jnp.sqrt(values) * z)[..., None, :], -1)
 
     return Loss("losses.convex", gradients, sample if draw else None, None, root)

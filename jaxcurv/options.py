@@ -34,6 +34,25 @@ def _choice(name: str, value: Any, known: tuple[str, str]) -> str:
     return value.lower()
 
 
+def selection(what: str, mask: PyTree, params: PyTree) -> list[str]:
+    """The names of the floating-point parameters that `mask`, called `what`, selects."""
+    names = list(real_params(params))
+    if mask is None:
+        return names
+    # As in optax, a model that is its own pytree may be callable and still be a mask.
+    is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
+    mask = mask(params) if is_function else mask
+    try:
+        flags = jax.tree.map(lambda m, x: jax.tree.map(lambda _: bool(m), x), mask, params)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{what} does not fit params. Pass a pytree of Python booleans with the structure of "
+            f"params or of a prefix of it, or a function that makes one. ({error})"
+        ) from None
+    chosen = trees.named_leaves(flags)
+    return [name for name in names if chosen[name]]
+
+
 @dataclasses.dataclass
 class Options:
     """A loss function and how to estimate its curvature; `fisher_estimator` explains each field."""
@@ -64,21 +83,7 @@ class Options:
 
     def selected(self, params: PyTree) -> list[str]:
         """The names of the floating-point parameters that `wrt` selects."""
-        names = list(real_params(params))
-        if self.wrt is None:
-            return names
-        # As in optax, a model that is its own pytree may be callable and still be a mask.
-        is_function = callable(self.wrt) and all(map(callable, jax.tree.leaves(self.wrt)))
-        mask = self.wrt(params) if is_function else self.wrt
-        try:
-            flags = jax.tree.map(lambda m, x: jax.tree.map(lambda _: bool(m), x), mask, params)
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                "wrt does not fit params. Pass a pytree of Python booleans with the structure of "
-                f"params or of a prefix of it, or a function that makes one. ({error})"
-            ) from None
-        chosen = trees.named_leaves(flags)
-        return [name for name in names if chosen[name]]
+        return selection("wrt", self.wrt, params)
 
     def plan(self, params: PyTree, args: Sequence, visible: Sequence[str] | None = None) -> Plan:
         """Traces the loss and assigns blocks to the selected parameters among those `visible`."""

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxcurv import linalg, modes, replicas
 from jaxcurv.blocks.linear import Linear, Rows, pick, sum_inputs, summarize, summary_shapes
+from jaxcurv.convolutions import channels_last
 from jaxcurv.layout import Statistics
 from jaxcurv.options import Options
 from jaxcurv.plan import Plan
@@ -28,7 +29,7 @@ def sum_over(count: int, f: Callable[[Any], PyTree]) -> PyTree:
     """`f(0) + ... + f(count - 1)`, with `f` compiled once."""
     if count == 1:
         return f(0)
-    f = jax.jit(f)
+    f = jax.jit(channels_last(f))
     zeros = jax.tree.map(jnp.zeros_like, f(jnp.int32(0)))
 
     def add(total: PyTree, index: Array) -> tuple[PyTree, None]:

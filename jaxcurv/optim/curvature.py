@@ -173,7 +173,7 @@ class Refresher:
 def _next(count: Array, period: Any, multiple: int) -> Array:
     """When work is due again. Steps shrink as `1/√count`, so periods grow as `√count`."""
     if period is None:
-        period = jnp.clip(multiple * jnp.sqrt(count) / 2, 1, multiple * MAX_PERIOD)
+        period = jnp.clip(multiple * jnp.sqrt(count), 1, multiple * MAX_PERIOD)
     return count + jnp.asarray(period).astype(count.dtype)
 
 

@@ -11,6 +11,7 @@ import optax
 from jax import Array
 
 from jaxcurv import linalg, modes, replicas, trees
+from jaxcurv.convolutions import channels_last
 from jaxcurv.estimator import as_arrays, own_params
 from jaxcurv.factors import Factors
 from jaxcurv.layout import Layout, Statistics
@@ -38,17 +39,6 @@ def check_args(name: str, args: Any) -> tuple:
     return tuple(args)
 
 
-def options(loss_fn: Callable, given: dict[str, Any]) -> Options:
-    """The estimator's options, among which a misspelt argument of the optimizer ends up."""
-    known = [field.name for field in dataclasses.fields(Options)[1:]]
-    if unknown := [name for name in given if name not in known]:
-        raise TypeError(
-            f"{unknown[0]} is not an argument of this optimizer. Use one from its signature, or "
-            f"one of the estimator's: {', '.join(known)}."
-        )
-    return Options(loss_fn, **given)
-
-
 def required(params: PyTree) -> PyTree:
     """`params`, which optax lets callers leave out."""
     if params is None:
@@ -69,22 +59,16 @@ def floats(tree: PyTree, params: PyTree = None) -> dict[str, Array]:
     if params is not None:
         wanted = trees.shapes_of(real_params(params))
         leaves = trees.matching_leaves(leaves, wanted, "grads", "params")
-    return {
-        k: jnp.asarray(x, linalg.statistics_dtype(jnp.result_type(x))) for k, x in leaves.items()
-    }
+    dtypes = {name: linalg.statistics_dtype(jnp.result_type(x)) for name, x in leaves.items()}
+    # An empty array needs no update, and orbax could not save its momentum.
+    return {name: jnp.asarray(x, dtypes[name]) for name, x in leaves.items() if np.size(x)}
 
 
 def like(grads: PyTree, updates: Mapping[str, Array]) -> PyTree:
     """`updates` in the structure and dtypes of `grads`, with zeros for integer parameters."""
-    return trees.fill(grads, [updates[k].astype(x.dtype) for k, x in real_params(grads).items()])
-
-
-def masked(mask: PyTree, params: PyTree) -> list[str]:
-    """The names of the floating-point parameters that `mask` selects."""
-    try:
-        return Options(masked, wrt=mask).selected(params)
-    except ValueError as error:
-        raise ValueError(str(error).replace("wrt", "mask", 1)) from None
+    return trees.fill(
+        grads, [updates.get(k, x).astype(x.dtype) for k, x in real_params(grads).items()]
+    )
 
 
 def _whole(params: PyTree, whole: PyTree, remedy: str) -> PyTree:
@@ -153,6 +137,7 @@ def source(
     args = check_args("loss_args", loss_args)
     whole = _whole(params, loss_params, "Call update(..., loss_params=params).")
 
+    @channels_last
     def loss(step: Mapping[str, Array]) -> Array:
         leaves = trees.named_leaves(whole)
         leaves |= {k: (leaves[k] + x).astype(leaves[k].dtype) for k, x in step.items()}
@@ -165,6 +150,7 @@ def source(
         return _ready(factors, grads, loss)
     plan = options.plan(own_params(whole, axis_name), args, list(grads))
 
+    @channels_last
     def estimate(key: Array) -> Statistics:
         return replicas.pmean(Passes(options, plan, key).statistics(), axis_name)
 

@@ -52,7 +52,10 @@ def _share(batch: Array, first: int, axis_name: AxisName) -> tuple[Array, int]:
 
 
 def _cholesky_inverse(matrices: Array) -> Array:
-    lower = lax.linalg.cholesky(matrices, symmetrize_input=False)
-    identity = jnp.zeros_like(lower) + jnp.eye(lower.shape[-1], dtype=lower.dtype)
-    root = jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
-    return linalg.einsum("ski,skj->sij", root, root)
+    def inverse(matrix: Array) -> Array:
+        lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+        identity = jnp.zeros_like(lower) + jnp.eye(len(lower), dtype=lower.dtype)
+        root = jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
+        return linalg.einsum("ki,kj->ij", root, root)
+
+    return linalg.each(inverse, matrices)

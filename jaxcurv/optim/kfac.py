@@ -17,7 +17,8 @@ from jaxcurv.optim.curvature import Curvature, Refresher, keep_unless
 from jaxcurv.optim.inputs import Source
 from jaxcurv.optim.stacks import Named, Stacks
 from jaxcurv.optim.steps import Feedback, StepControl, predicted_change
-from jaxcurv.options import Options
+from jaxcurv.options import Options, selection
+from jaxcurv.replicas import AxisName
 from jaxcurv.sharding import replicated
 from jaxcurv.trees import PyTree
 
@@ -62,15 +63,18 @@ class KfacState(NamedTuple):
     momentum: dict[str, Array]
 
 
-@dataclasses.dataclass(frozen=True)
 class _Preconditioner:
-    """What both transformations do."""
+    """What both transformations do, given their arguments by name."""
 
-    options: Options
-    refresher: Refresher
-    example_args: tuple
-    example_params: PyTree
-    seed: Any
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        # `optax.inject_hyperparams` can neither pass on `**kwargs` nor leave an integer untraced.
+        # So both signatures list every option, with `None` for the defaults that fix shapes.
+        names = [field.name for field in dataclasses.fields(Options)]
+        unset = [name for name in ("num_samples", "max_factor_size") if arguments[name] is None]
+        self.options = Options(**{name: arguments[name] for name in names if name not in unset})
+        self.refresher = Refresher(*(arguments[x.name] for x in dataclasses.fields(Refresher)))
+        self.example_args = inputs.check_args("example_args", arguments["example_args"])
+        self.example_params, self.seed = arguments["example_params"], arguments["seed"]
 
     def init(self, params: PyTree) -> ScaleByKfacState:
         layout, outline = inputs.statistics_outline(
@@ -162,7 +166,16 @@ def scale_by_kfac(
     inverse_period: int | None = None,
     example_params: PyTree = None,
     seed: int = 0,
-    **estimator_options: Any,
+    mode: str = "gradients",
+    has_aux: bool = False,
+    axis_name: AxisName = None,
+    sharing: str = "expand",
+    rows: str = "live",
+    num_samples: int | None = None,
+    wrt: PyTree = None,
+    allow_unused: bool = False,
+    strict: bool = False,
+    max_factor_size: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies gradients by the inverse of the damped Kronecker-factored curvature: `+F⁻¹g`.
 
@@ -178,12 +191,13 @@ def scale_by_kfac(
             they are next inverted. By default each block gets 2% of its mean eigenvalue.
         decay: The weight that the running factors keep at each refresh.
         statistics_period: The steps between estimates of the factors. By default it grows from 1 to
-            50, as half the square root of the step count. Ready `factors` are always taken.
+            50, as the square root of the step count. Ready `factors` are always taken.
         inverse_period: The steps between inversions; by default, every second estimate.
         example_params: All the parameters, where `optax.masked` or `optax.partition` hides some.
             Pass them to `update` as `loss_params=` too.
         seed: The seed of the random modes.
-        estimator_options: Those of `fisher_estimator`, such as `mode`, `has_aux` and `axis_name`.
+        mode: This and the arguments after it are those of `fisher_estimator`; `None` stands for
+            its default.
 
     >>> import jax, jax.numpy as jnp, jaxcurv
     >>> def loss_fn(w, x):
@@ -194,16 +208,13 @@ def scale_by_kfac(
     >>> newton_step.round(2).tolist()
     [3.0, -1.0]
     """
-    options = inputs.options(loss_fn, estimator_options)
-    refresher = Refresher(damping, decay, statistics_period, inverse_period, options.axis_name)
-    example_args = inputs.check_args("example_args", example_args)
-    preconditioner = _Preconditioner(options, refresher, example_args, example_params, seed)
+    preconditioner = _Preconditioner(locals())
 
     def step(grads: dict, state: Any, params: PyTree, source: Source) -> tuple[dict, Any]:
         updates, _, state, _ = preconditioner.apply(state, source, grads, lambda *found: found)
         return updates, state
 
-    return _transformation(preconditioner.init, options, step)
+    return _transformation(preconditioner.init, preconditioner.options, step)
 
 
 def kfac(
@@ -222,7 +233,16 @@ def kfac(
     inverse_period: int | None = None,
     example_params: PyTree = None,
     seed: int = 0,
-    **estimator_options: Any,
+    mode: str = "gradients",
+    has_aux: bool = False,
+    axis_name: AxisName = None,
+    sharing: str = "expand",
+    rows: str = "live",
+    num_samples: int | None = None,
+    wrt: PyTree = None,
+    allow_unused: bool = False,
+    strict: bool = False,
+    max_factor_size: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The K-FAC optimizer. Its updates go straight to `optax.apply_updates`.
 
@@ -235,7 +255,7 @@ def kfac(
         momentum: The decay of the sum of gradients; by default 0.8.
         trust_radius: The most that a step may change a block, relative to the size of its weights.
             By default it is 0.1, and falls as `1/√steps` if the learning rate is chosen too. With
-            a `learning_rate` it shortens the step as a whole. `math.inf` turns it off.
+            a `learning_rate` it is 0.25 and shortens the step as a whole. `math.inf` turns it off.
         norm_constraint: A bound `c` that scales a step by `min(1, √(c / (η² uᵀF⁻¹u)))`. By default
             it is 1% of the first loss and falls as `1/steps`; with a `learning_rate` there is none.
         weight_decay: Each step also takes `state.learning_rate · weight_decay · params` away.
@@ -254,17 +274,14 @@ def kfac(
     >>> w.round(2).tolist()
     [1.0, -1.0, 0.5]
     """
-    options = inputs.options(loss_fn, estimator_options)
-    refresher = Refresher(damping, decay, statistics_period, inverse_period, options.axis_name)
-    example_args = inputs.check_args("example_args", example_args)
-    preconditioner = _Preconditioner(options, refresher, example_args, example_params, seed)
+    preconditioner = _Preconditioner(locals())
     control = StepControl(learning_rate, momentum, trust_radius, norm_constraint)
     settings.check("weight_decay", weight_decay, settings.NON_NEGATIVE, False, schedule=True)
 
     def decayed(params: PyTree) -> list[str]:
-        names = inputs.masked(mask, params)
+        names = inputs.floats(params).keys() & selection("mask", mask, params)
         # The compiler may not drop a product with zero.
-        return [] if isinstance(weight_decay, int | float) and weight_decay == 0 else names
+        return [] if isinstance(weight_decay, int | float) and weight_decay == 0 else sorted(names)
 
     def init(params: PyTree) -> KfacState:
         state = preconditioner.init(params)
@@ -308,4 +325,4 @@ def kfac(
             learning_rate=rate, reduction_ratio=measured[0], feedback=measured[1], momentum=total
         )
 
-    return _transformation(init, options, step)
+    return _transformation(init, preconditioner.options, step)

@@ -26,6 +26,8 @@ LOSS_SHARE = 0.01
 RADIUS = 0.1
 # The radius where no norm constraint is known to back it.
 CAUTIOUS_RADIUS = 0.05
+# The radius with a given learning rate, where it is only to catch runaway steps.
+WIDE_RADIUS = 0.25
 # After about this many steps, both bounds shorten the step as `1/√count`, to average out noise.
 SETTLING = 200
 
@@ -82,7 +84,7 @@ class StepControl:
             bound = jnp.where(known, LOSS_SHARE * feedback.loss_scale * settled**2, jnp.inf)
             radius = jnp.where(known, RADIUS, CAUTIOUS_RADIUS) * settled
         else:
-            rate, bound, radius = settings.at_step(self.learning_rate, count), jnp.inf, RADIUS
+            rate, bound, radius = settings.at_step(self.learning_rate, count), jnp.inf, WIDE_RADIUS
         if self.norm_constraint is not None:
             bound = settings.at_step(self.norm_constraint, count)
         if self.trust_radius is not None:
@@ -97,12 +99,20 @@ class StepControl:
         rates = {}
         for name, x in direction.items():
             # A size that followed the weights from the start would let noise inflate them.
-            size = jnp.maximum(_unit(stacks.stacks[name], x), _norm(weights[name]) / 4)
+            size = jnp.maximum(self._unit(stacks.stacks[name], x), _norm(weights[name]) / 4)
             rates[name] = jnp.minimum(rate, linalg.ratio(radius * size, _norm(x), jnp.inf))
         if self.learning_rate is not None:
             least = jnp.concatenate(list(rates.values())).min()
             rates = dict.fromkeys(rates, least)
         return {name: -rates[name].astype(x.dtype) * x for name, x in direction.items()}
+
+    def _unit(self, stack: Stack, matrices: Array) -> float:
+        """The size of new weights. The usual initialisations give a matrix columns of length 1."""
+        if stack.kind == "table":
+            return 2 * math.sqrt(matrices.shape[1])
+        # Scales and shifts repeat what the matrix next to them can do, and their steps add to its.
+        held_back = stack.kind == "vector" and self.learning_rate is None
+        return math.sqrt(stack.width) * (0.15 if held_back else 1)
 
     def measure(
         self, loss: Callable[[Named], Array], step: Named, predicted: Array, old: Feedback
@@ -125,14 +135,6 @@ def predicted_change(stacks: Stacks, state: Curvature, grads: Named, step: Named
     grads, step = stacks.gather(grads), stacks.gather(step)
     bent = curvature.multiply(stacks.factors(state.statistics), step)
     return curvature.inner(step, {name: grads[name] + x / 2 for name, x in bent.items()})
-
-
-def _unit(stack: Stack, matrices: Array) -> float:
-    """The size of new weights. The usual initialisations give a matrix columns of length 1."""
-    if stack.kind == "table":
-        return 2 * math.sqrt(matrices.shape[1])
-    # Scales and shifts repeat what the matrix next to them can do, and their steps add to its.
-    return math.sqrt(stack.width) * (1 if stack.kind == "matrix" else 0.15)
 
 
 def _norm(matrices: Array) -> Array:

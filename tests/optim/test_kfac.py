@@ -80,7 +80,7 @@ def test_momentum_schedule_norm_constraint_and_decay_follow_their_formulas(x64):
         (INPUTS[0],),
         learning_rate=lambda count: 0.25 * (count + 1),
         damping=0.125,
-        norm_constraint=0.125,
+        norm_constraint=0.25,
         weight_decay=0.5,
         **PLAIN | {"momentum": 0.5},
     )
@@ -91,7 +91,7 @@ def test_momentum_schedule_norm_constraint_and_decay_follow_their_formulas(x64):
         total = 0.5 * total + g
         u = (0.5 * total + g) * (1 - 0.5**t) / (1 - 0.5 ** (t + 1))
         direction, rate = damped_inverse(moments(INPUTS[0]), 0.125) @ u, 0.25 * t
-        scales.append(min(1, math.sqrt(0.125 / (rate**2 * np.sum(u * direction)))))
+        scales.append(min(1, math.sqrt(0.25 / (rate**2 * np.sum(u * direction)))))
         expected = -rate * (scales[-1] * direction + 0.5 * W)
         np.testing.assert_allclose(updates[t - 1], expected, rtol=1e-6)
     assert min(scales) < max(scales) == 1
@@ -248,8 +248,6 @@ def test_bad_calls_get_clear_errors():
         tx.update(PARAMS | {"u": X}, state, PARAMS, loss_args=(X, Y))
     with pytest.raises(TypeError, match="example_args is a ndarray"):
         jaxcurv.kfac(loss_fn, X)
-    with pytest.raises(TypeError, match="lr is not an argument"):
-        jaxcurv.kfac(loss_fn, (X, Y), lr=0.1)
     with pytest.raises(ValueError, match="no marked loss"):
         jaxcurv.kfac(lambda p, x: p["w"].sum(), (X,)).init(PARAMS)
     with pytest.raises(ValueError, match="identity_loss has no distribution"):
