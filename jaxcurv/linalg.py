@@ -32,7 +32,10 @@ def gram(rows: Array, dense: bool) -> Array:
 
 def trace(factor: Array) -> Array:
     """The trace of each matrix."""
-    return jnp.trace(factor, axis1=1, axis2=2) if factor.ndim == 3 else factor.sum(1)
+    # `jnp.trace` masks and sums all entries.
+    stride = factor.shape[1] + 1 if factor.ndim == 3 else 1
+    rows = factor.reshape(len(factor), -1)
+    return lax.slice_in_dim(rows, 0, rows.shape[1], stride, axis=1).sum(1)
 
 
 def scale(factor: Array, by: Array) -> Array:

@@ -1,7 +1,7 @@
 """Running averages of the factors and their damped inverses, each refreshed on its own period."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -40,9 +40,9 @@ class Curvature(NamedTuple):
     inverses_due: Array
 
 
-def all_finite(tree: trees.PyTree) -> Array:
-    """Whether no leaf holds a NaN or an infinity."""
-    return jnp.all(jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)], bool))
+def _finite(arrays: Iterable[Array]) -> Array:
+    """Whether no NaN or infinity is in these arrays, or in their sum."""
+    return jnp.isfinite(sum(x.sum() for x in arrays))
 
 
 def keep_unless(condition: Array, new: trees.PyTree, old: trees.PyTree) -> trees.PyTree:
@@ -110,7 +110,7 @@ class Refresher:
             return state, state.weight >= 0
 
         def renew(state: Curvature) -> Curvature:
-            return keep_unless(all_finite(grads), self._invert(stacks, state, count), state)
+            return keep_unless(_finite(grads.values()), self._invert(stacks, state, count), state)
 
         due = count >= state.statistics_due
         new, finite = average(state) if ready else lax.cond(due, average, leave, state)
@@ -123,12 +123,15 @@ class Refresher:
     def _average(
         self, stacks: Stacks, state: Curvature, count: Array, grads: Named, batch: Statistics
     ) -> tuple[Curvature, Array]:
-        sums = stacks.sums(batch)
-        finite = all_finite((sums, grads)) & (state.weight >= 0)
+        # No entry of a Gram matrix exceeds its trace.
         traces = [
-            linalg.trace(x) for block in sums.values() for k, x in block.items() if k[0] == "g"
+            (field, linalg.trace(x))
+            for sums in stacks.sums(batch).values()
+            for field, x in sums.items()
+            if x.ndim > 1
         ]
-        filled = jnp.any(jnp.concatenate(traces) > 0)
+        finite = _finite([*grads.values(), *(x for _, x in traces)]) & (state.weight >= 0)
+        filled = sum(x.sum() for field, x in traces if field.startswith("g")) > 0
         # Dividing by the sum of the weights leaves no bias toward the zeros that it starts from.
         weight = self.decay * state.weight + 1
         new = state._replace(
