@@ -37,7 +37,7 @@ def in_two_processes(steps, checkpoints):
         address = f"127.0.0.1:{free.getsockname()[1]}"
     command = [sys.executable, "-m", "examples.distributed", f"--steps={steps}", "--processes=2"]
     command += [f"--checkpoints={checkpoints}", f"--coordinator={address}"]
-    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "JAX_ENABLE_X64": "1"}
     env = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()} | settings
     options = {"cwd": pathlib.Path(__file__).parents[1], "env": env, "stdout": subprocess.PIPE}
     processes = [subprocess.Popen([*command, f"--process={i}"], **options) for i in range(2)]
@@ -50,11 +50,11 @@ def in_two_processes(steps, checkpoints):
     return [float(output.split(b"loss")[-1].split()[0]) for output in outputs]
 
 
-def test_two_processes_match_one_and_resume_on_another_number_of_devices(tmp_path):
+def test_two_processes_match_one_and_resume_on_another_number_of_devices(tmp_path, x64):
+    # In float32, sums in another order would hide a small fault behind their rounding.
     devices = jax.devices("cpu")
-    halfway, unbroken = (distributed.train(n, tmp_path / f"{n}", devices[:1]) for n in (6, 12))
-    assert unbroken < 0.8 * halfway
-    assert in_two_processes(6, tmp_path / "shared") == pytest.approx([halfway] * 2, rel=1e-3)
-    assert distributed.train(12, tmp_path / "shared", devices[:8]) == pytest.approx(
-        unbroken, rel=1e-3
-    )
+    unbroken = distributed.train(12, tmp_path / "unbroken", devices[:1])
+    halfway = in_two_processes(6, tmp_path / "shared")
+    resumed = distributed.train(12, tmp_path / "shared", devices[:8])
+    assert halfway[0] == halfway[1] > 1.2 * unbroken
+    assert resumed == pytest.approx(unbroken, rel=1e-9)

@@ -17,9 +17,9 @@ def curves(result: dict[str, Any]) -> list[Curve]:
     ]
 
 
-def target(adam: dict[str, Any]) -> float:
-    """The median over seeds of Adam's best held-out loss."""
-    return statistics.median(curve.best for curve in curves(adam))
+def target(result: dict[str, Any]) -> float:
+    """The median over seeds of the best held-out loss. Adam's is everyone's target."""
+    return statistics.median(curve.best for curve in curves(result))
 
 
 def heat(

@@ -24,8 +24,8 @@ _STYLES = {
 }
 _HEADER = """\
 | task | target loss | optimizer | batch | seconds to target | range | steps to target \
-| speed-up over Adam | ms per step | compile s | peak MB | of which state MB |
-| --- | --: | --- | --: | --: | --: | --: | --: | --: | --: | --: | --: |"""
+| speed-up over Adam | best loss | ms per step | compile s | peak MB | of which state MB |
+| --- | --: | --- | --: | --: | --: | --: | --: | --: | --: | --: | --: | --: |"""
 _NOTES = """\
 The target is the best held-out loss of tuned AdamW. It and the times are medians over the seeds,
 and the range spans the seeds. The clock excludes compilation and evaluation. Peak memory counts
@@ -65,6 +65,7 @@ def table(results: Record) -> str:
                 f"{_number(min(seconds), 1)} to {_number(max(seconds), 1)}",
                 _number(statistics.median(steps), 0),
                 f"{adam_seconds / median:.2f}×" if 0 < median < math.inf else "",
+                f"{heats.target(result):.5g}",
                 f"{per_step * 1e3:.2f}",
                 f"{result['compile_seconds']:.1f}",
                 f"{result['peak_bytes'] / 1e6:.1f}",

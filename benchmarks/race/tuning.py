@@ -3,7 +3,8 @@
 The time of a step is measured once for each batch size and turns a horizon in seconds into a number
 of steps. Every setting is first searched in runs of `SCREEN` seconds. Adam is then refined at the
 full budget, where its best held-out loss sets the target. The other peers are refined at the
-shortest horizon of `LADDER` in which they reach that target.
+shortest horizon of `LADDER` in which they reach that target. jaxcurv runs on its defaults, with
+Muon's batch size and schedule; only its horizon is searched.
 """
 
 import functools
@@ -154,9 +155,10 @@ class Tuner:
         elif self.optimizer == "jaxcurv":
             # Nothing is searched, and trials of an earlier version of the library are void.
             self.entry |= {"seconds_per_step": {}, "grid": []}
-            adam = chosen(self.task.name, "adam", self.path)["chosen"]
-            best = {name: adam[name] for name in ("batch_size", "schedule")}
-            horizon = self.horizon(best, SCREEN)
+            # Muon too has work in each step that the batch does not change, so its batch size fits.
+            muon = chosen(self.task.name, "muon", self.path)
+            best = {name: muon["chosen"][name] for name in ("batch_size", "schedule")}
+            horizon = self.horizon(best, muon["horizon"])
         else:
             best = self.screen()
             horizon = self.horizon(best, LADDER[2])

@@ -16,7 +16,7 @@ from jaxcurv.optim.stacks import Named, Stacks
 from jaxcurv.replicas import AxisName
 
 # The damping that the optimizer chooses for a block, as a share of its mean eigenvalue.
-RELATIVE_DAMPING = 0.02
+RELATIVE_DAMPING = 0.05
 MAX_PERIOD = 50
 
 

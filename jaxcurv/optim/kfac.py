@@ -188,7 +188,7 @@ def scale_by_kfac(
         loss_fn: `loss_fn(params, *args)`, a scalar that depends on at least one marked loss.
         example_args: Such `args`, for their structure. Later batches may differ in size and length.
         damping: A number or a schedule, shared between each block's factors. It takes effect when
-            they are next inverted. By default each block gets 2% of its mean eigenvalue.
+            they are next inverted. By default each block gets 5% of its mean eigenvalue.
         decay: The weight that the running factors keep at each refresh.
         statistics_period: The steps between estimates of the factors. By default it grows from 1 to
             50, as the square root of the step count. Ready `factors` are always taken.

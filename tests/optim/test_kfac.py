@@ -67,11 +67,11 @@ def test_factors_are_debiased_averages_that_refresh_on_their_periods(x64):
     np.testing.assert_allclose(states.damping, [0.1, 0.1, 0.1, 0.4, 0.4], rtol=1e-6)
 
 
-def test_chosen_damping_is_a_fiftieth_of_the_mean_eigenvalue(x64):
+def test_chosen_damping_is_a_twentieth_of_the_mean_eigenvalue(x64):
     tx = jaxcurv.scale_by_kfac(regression, (INPUTS[0],), mode="exact")
     updates, _ = updates_for(tx, W[None], INPUTS[:1])
     a = moments(INPUTS[0])
-    np.testing.assert_allclose(updates[0], damped_inverse(a, np.trace(a) / 3 / 50) @ W, rtol=1e-9)
+    np.testing.assert_allclose(updates[0], damped_inverse(a, np.trace(a) / 3 / 20) @ W, rtol=1e-9)
 
 
 def test_momentum_schedule_norm_constraint_and_decay_follow_their_formulas(x64):
