@@ -2,8 +2,10 @@
 
 Start one copy for each process. On one machine, for instance:
 
-    python -m examples.distributed --checkpoints runs --coordinator 127.0.0.1:9911 --processes 2 --process 0 &
-    python -m examples.distributed --checkpoints runs --coordinator 127.0.0.1:9911 --processes 2 --process 1
+    for i in 0 1; do
+        python -m examples.distributed --checkpoints runs \\
+            --coordinator 127.0.0.1:9911 --processes 2 --process $i &
+    done
 
 Run it again with more --steps, on any number of processes or devices, and it goes on from there.
 """

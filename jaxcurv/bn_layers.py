@@ -50,7 +50,7 @@ def find_layers(stats: PyTree, described: Sequence[Sequence[str]]) -> tuple[Laye
     leaves = named_leaves(stats)
     layers = []
     for names in described:
-        layer = Layer((names[0], names[1]), *names[2:3]) if len(names) in (2, 3) else None
+        layer = Layer((names[0], names[1]), (*names, None)[2]) if len(names) in (2, 3) else None
         if isinstance(names, str) or layer is None or not _fits(layer, leaves):
             raise ValueError(
                 f"layers holds {names!r}, which does not name a mean and a variance of one shape "

@@ -12,11 +12,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcurv import linalg, trees
-from jaxcurv.bundle import Bundle
 from jaxcurv.factors import Eigenfactors, Factors
 from jaxcurv.progress import with_progress
 from jaxcurv.replicas import AxisName
-from jaxcurv.trees import PyTree
+from jaxcurv.trees import Bundle, PyTree
 
 _REPEATABLE = "Pass a list, or an object whose __iter__ starts the same pass afresh each time."
 

@@ -10,7 +10,6 @@ from jax import Array
 
 from jaxcurv import linalg, modes, replicas, trees
 from jaxcurv.blocks.linear import indices
-from jaxcurv.bundle import Bundle
 from jaxcurv.convolutions import channels_last
 from jaxcurv.dataset import find_dataset
 from jaxcurv.estimator import as_arrays, fisher_estimator, own_params
@@ -20,7 +19,7 @@ from jaxcurv.options import Options
 from jaxcurv.passes import Passes, sum_over
 from jaxcurv.plan import Terms
 from jaxcurv.sharding import replicated
-from jaxcurv.trees import PyTree
+from jaxcurv.trees import Bundle, PyTree
 
 
 def ekfac(

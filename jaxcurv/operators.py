@@ -13,7 +13,6 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcurv import curvature, modes, trees
-from jaxcurv.bundle import Bundle
 from jaxcurv.convolutions import channels_last
 from jaxcurv.dataset import Dataset, find_dataset
 from jaxcurv.estimator import as_arrays
@@ -21,7 +20,7 @@ from jaxcurv.matrix import Matrix, Product, Space, check_damping
 from jaxcurv.options import Options
 from jaxcurv.replicas import AxisName
 from jaxcurv.tables import Table
-from jaxcurv.trees import PyTree
+from jaxcurv.trees import Bundle, PyTree
 
 _STATIC = {"static": True}
 

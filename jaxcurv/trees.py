@@ -1,5 +1,6 @@
 """Names of leaves, and functions of pytrees that hold more than floating-point arrays."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -87,24 +88,48 @@ def listing(lines: Sequence[str]) -> str:
     return "\n" + "".join(f"  {line}\n" for line in lines)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    key: Any
+    value: Any = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, value: Any) -> "_Static":
+        try:
+            hash(value)
+        except TypeError:
+            # It may have changed since it was last seen, so it must match no compiled program.
+            return cls(object(), value)
+        return cls((type(value), value), value)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    """A pytree's arrays, with its other leaves (functions, flags) made static, to cross `jit`."""
+
+    arrays: list
+    structure: Any = dataclasses.field(metadata={"static": True})
+    others: tuple[_Static | None, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "Bundle":
+        leaves, structure = jax.tree.flatten(tree)
+        others = tuple(None if is_array(x) else _Static.of(x) for x in leaves)
+        return cls([x for x in leaves if is_array(x)], structure, others)
+
+    def open(self) -> PyTree:
+        """The pytree again."""
+        arrays = iter(self.arrays)
+        return self.structure.unflatten([x.value if x else next(arrays) for x in self.others])
+
+
 def jit_arrays(f: Callable) -> Callable:
     """Like `jax.jit`, but leaves that are not arrays, such as flags, stay Python values."""
 
-    @functools.partial(jax.jit, static_argnums=(1, 2))
-    def compiled(arrays: list, structure: Any, others: tuple) -> Any:
-        leaves = [a if a is not None else x for a, (_, x) in zip(arrays, others, strict=True)]
-        args, kwargs = structure.unflatten(leaves)
+    def compiled(bundle: Bundle) -> Any:
+        args, kwargs = bundle.open()
         return f(*args, **kwargs)
 
-    @functools.wraps(f)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        # The type is part of the cache's key, since 1, 1.0 and True are equal.
-        others = tuple((None, None) if is_array(x) else (type(x), x) for x in leaves)
-        try:
-            hash(others)
-        except TypeError:
-            return f(*args, **kwargs)
-        return compiled([x if is_array(x) else None for x in leaves], structure, others)
-
-    return call
+    jitted = jax.jit(compiled)
+    return functools.wraps(f)(lambda *args, **kwargs: jitted(Bundle.of((args, kwargs))))

@@ -11,7 +11,7 @@ PACKAGE = pathlib.Path(jaxcurv.__file__).parent
 ORDER = """
 trees replicas sharding progress linalg tracing products convolutions losses gru batch_norm
 bn_layers precise_bn regions layout blocks uses plan tapping modes options passes tables matrix
-factors estimator describe bundle curvature dataset operators ekfac spectrum optim plot __init__
+factors estimator describe curvature dataset operators ekfac spectrum optim plot __init__
 """
 
 

@@ -48,7 +48,17 @@ def heat(
                 break
         else:
             break
-    return {
+    beside = {}
+    if optimizer == "jaxcurv":
+        settings = {"batch_size": tuned["chosen"]["batch_size"], "learning_rate": 1e-3}
+        count = min(steps, 200)
+        adam = runner.run(task, "adam", steps=count, evaluations=2, memory=True, **settings)
+        beside["adam_on_this_batch"] = {
+            "seconds_per_step": records.rounded(adam.fastest_step),
+            "peak_bytes": adam.peak_bytes,
+            "state_bytes": adam.state_bytes,
+        }
+    return beside | {
         "environment": records.environment(),
         "settings": tuned["chosen"],
         "horizon": horizon * share,

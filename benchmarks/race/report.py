@@ -72,7 +72,27 @@ def table(results: Record) -> str:
                 f"{result['state_bytes'] / 1e6:.1f}",
             )
             rows.append(f"| {' | '.join(cells)} |")
-    return "\n".join([*rows, "", _NOTES, "", *dict.fromkeys(notes), ""])
+    return "\n".join([*rows, "", *_costs(results), "", _NOTES, "", *dict.fromkeys(notes), ""])
+
+
+def _costs(results: Record) -> list[str]:
+    """jaxcurv's step and memory beside Adam's, at the same batch size."""
+    rows = [
+        "| task | jaxcurv's mean step over Adam's, same batch | peak MB "
+        "| Adam's peak plus three times the factors, MB |",
+        "| --- | --: | --: | --: |",
+    ]
+    for task in (task for task in _TITLES if "jaxcurv" in results.get(task, {})):
+        result = results[task]["jaxcurv"]
+        adam = result["adam_on_this_batch"]
+        step = statistics.median(curve.seconds_per_step for curve in heats.curves(result))
+        # The state is the factors, their inverses, and one moment to Adam's two.
+        factors = (result["state_bytes"] - adam["state_bytes"] / 2) / 2
+        rows.append(
+            f"| {task} | {step / adam['seconds_per_step']:.2f}× | {result['peak_bytes'] / 1e6:.1f} "
+            f"| {(adam['peak_bytes'] + 3 * factors) / 1e6:.1f} |"
+        )
+    return rows
 
 
 def plot(results: Record, path: pathlib.Path) -> None:

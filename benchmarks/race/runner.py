@@ -42,6 +42,11 @@ class Curve:
     def seconds_per_step(self) -> float:
         return self.seconds[-1] / self.steps[-1]
 
+    @property
+    def fastest_step(self) -> float:
+        """The time of a step in the fastest stretch; the first one also touches new memory."""
+        return float(np.min(np.diff(self.seconds) / np.diff(self.steps)))
+
     def reach(self, target: float) -> tuple[float, float]:
         """The seconds and steps to `target`, interpolated between evaluations; infinite if none."""
         i = next((i for i, loss in enumerate(self.losses) if loss <= target), None)
@@ -337,9 +342,3 @@ def run(
         if not loss < 2 * first:
             break
     return curve
-
-
-def step_seconds(task: Task | str, optimizer: str, **settings: Any) -> float:
-    """The time of a step in the fastest of three stretches, since the first touches new memory."""
-    curve = run(task, optimizer, steps=220, evaluations=3, **settings)
-    return float(np.min(np.diff(curve.seconds) / np.diff(curve.steps)))

@@ -40,7 +40,12 @@ AXES: dict[str, Sequence[Any]] = {
 }
 
 _ADAM = {"schedule": "decay", "b2": 0.99, "weight_decay": 0.0}
-_MUON = {"schedule": "decay", "learning_rate": 0.016, "adam_learning_rate": 0.004}
+_MUON = {
+    "schedule": "decay",
+    "weight_decay": 0.0,
+    "learning_rate": 0.016,
+    "adam_learning_rate": 0.004,
+}
 _KFAC = {"schedule": "decay", "adaptive": False, "norm_constraint": 0.01}
 # Where each search starts. It varies exactly these settings.
 STARTS: dict[str, dict[str, Settings]] = {
@@ -101,6 +106,8 @@ class Tuner:
 
     def __init__(self, task: Task, optimizer: str, path: pathlib.Path = PATH) -> None:
         self.task, self.optimizer, self.path = task, optimizer, path
+        # Settings that show their worth only in long runs, and are searched there.
+        self.late = ["weight_decay"] if optimizer == "muon" else []
         fresh = {"environment": records.environment(), "seconds_per_step": {}, "grid": []}
         self.entry = fresh | records.read(path).get(task.name, {}).get(optimizer, {})
 
@@ -112,8 +119,8 @@ class Tuner:
         """The only measurement that needs an idle machine."""
         key = f"{settings['batch_size']}{' adaptive' if settings.get('adaptive') else ''}"
         if key not in self.entry["seconds_per_step"]:
-            seconds = runner.step_seconds(self.task, self.optimizer, **settings)
-            self.entry["seconds_per_step"][key] = records.rounded(seconds)
+            curve = runner.run(self.task, self.optimizer, steps=220, evaluations=3, **settings)
+            self.entry["seconds_per_step"][key] = records.rounded(curve.fastest_step)
             self.save()
         return self.entry["seconds_per_step"][key]
 
@@ -135,13 +142,14 @@ class Tuner:
     def screen(self) -> Settings:
         """Searches every setting in short runs."""
         start = STARTS[self.task.name][self.optimizer]
-        return search(lambda s: self.loss(s, SCREEN), start, [n for n in AXES if n in start])
+        names = [name for name in AXES if name in start and name not in self.late]
+        return search(lambda settings: self.loss(settings, SCREEN), start, names)
 
     def refine(self, start: Settings, horizon: float) -> Settings:
         """Searches batch size and learning rate again, since the horizon shifts their optima."""
         loss = functools.partial(self.loss, horizon=horizon)
         best = search(loss, start, ["batch_size"], directions=[1 if horizon > SCREEN else -1])
-        return best if best.get("adaptive") else search(loss, best, ["learning_rate"])
+        return best if best.get("adaptive") else search(loss, best, ["learning_rate", *self.late])
 
     def horizon(self, settings: Settings, start: float) -> float:
         target = chosen(self.task.name, "adam", self.path)["target"]

@@ -141,7 +141,9 @@ def source(
     def loss(step: Mapping[str, Array]) -> Array:
         leaves = trees.named_leaves(whole)
         leaves |= {k: (leaves[k] + x).astype(leaves[k].dtype) for k, x in step.items()}
-        moved = own_params(jax.tree.structure(whole).unflatten(leaves.values()), axis_name)
+        moved = own_params(
+            jax.tree.unflatten(jax.tree.structure(whole), leaves.values()), axis_name
+        )
         return replicas.pmean(
             check_total(options.loss_fn(moved, *args), options.has_aux)[0], axis_name
         )

@@ -34,7 +34,7 @@ class ScaleByKfacState(NamedTuple):
         curvature: The running factors and their inverses.
     """
 
-    count: Array
+    count: Array  # type: ignore[assignment]
     skipped: Array
     damping: Array
     key: Array
@@ -52,7 +52,7 @@ class KfacState(NamedTuple):
         momentum: The decaying sum of gradients, by parameter.
     """
 
-    count: Array
+    count: Array  # type: ignore[assignment]
     skipped: Array
     damping: Array
     key: Array

@@ -43,7 +43,8 @@ class Stacks:
     def __init__(self, layout: Layout, statistics: Statistics, params: Mapping[str, Array]) -> None:
         self.layout = layout
         self.params = {k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in params.items()}
-        groups, self.covered = defaultdict(list), defaultdict[str, int](int)
+        groups: dict[tuple, list[Block]] = defaultdict(list)
+        self.covered = dict.fromkeys(params, 0)
         for block in layout.blocks:
             sums = statistics[block.name]
             kind = "table" if sums["a"].ndim == 2 else "matrix"

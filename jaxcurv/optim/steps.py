@@ -76,6 +76,8 @@ class StepControl:
 
         `size` is `uᵀF⁻¹u` for the smoothed gradient `u`.
         """
+        bound: Any
+        radius: Any
         if self.learning_rate is None:
             # Momentum multiplies a steady gradient by `1 / (1 - β)`, so this is the Newton step.
             rate = feedback.gain * (1 - self.beta)
@@ -125,9 +127,10 @@ class StepControl:
         # for one odd batch.
         scale = jnp.clip(abs(before), old.loss_scale, 1.5 * old.loss_scale)
         scale = jnp.where(old.loss_scale > 0, scale, abs(before))
-        gain = jnp.clip(old.gain * jnp.where(after <= before, 1.25, 0.7), 1e-3, 1)
-        new = curvature.keep_unless(jnp.isfinite(before), Feedback(scale, gain), old)
-        return (before - after) / abs(predicted), new
+        ratio = (before - after) / abs(predicted)
+        # A slight rise says nothing where the gradients come from more than this batch.
+        gain = jnp.clip(old.gain * jnp.where(ratio < -0.25, 0.7, 1.25), 1e-3, 1)
+        return ratio, Feedback(scale, gain)
 
 
 def predicted_change(stacks: Stacks, state: Curvature, grads: Named, step: Named) -> Array:
