@@ -257,7 +257,8 @@ def kfac(
             By default it is 0.1, and falls as `1/√steps` if the learning rate is chosen too. With
             a `learning_rate` it is 0.25 and shortens the step as a whole. `math.inf` turns it off.
         norm_constraint: A bound `c` that scales a step by `min(1, √(c / (η² uᵀF⁻¹u)))`. By default
-            it is 1% of the first loss and falls as `1/steps`; with a `learning_rate` there is none.
+            it is 1% of the first loss or 10% of the recent one, whichever is less, and falls as
+            `1/steps`. With a `learning_rate` there is none by default.
         weight_decay: Each step also takes `state.learning_rate · weight_decay · params` away.
         mask: The parameters that decay, as in `optax.adamw`.
 
@@ -286,9 +287,9 @@ def kfac(
     def init(params: PyTree) -> KfacState:
         state = preconditioner.init(params)
         decayed(params)
-        rate, ratio, scale, gain = (jnp.full_like(state.damping, x) for x in (0, 1, 0, 1))
+        rate, ratio, *feedback = (jnp.full_like(state.damping, x) for x in (0, 1, 0, 0, 1))
         zeros = jax.tree.map(jnp.zeros_like, inputs.floats(params))
-        return KfacState(*state, rate, ratio, Feedback(scale, gain), zeros)
+        return KfacState(*state, rate, ratio, Feedback(*feedback), zeros)
 
     def step(grads: dict, old: KfacState, params: PyTree, source: Source) -> tuple[dict, Any]:
         weights, stacks = inputs.floats(inputs.required(params)), source.stacks

@@ -21,7 +21,7 @@ from jaxcurv.optim.curvature import Curvature
 from jaxcurv.optim.stacks import Named, Stack, Stacks
 
 MOMENTUM = 0.8
-# The chosen norm constraint, as a share of the first loss, and the chosen trust radius.
+# The chosen norm constraint, as a share of the loss, and the chosen trust radius.
 LOSS_SHARE = 0.01
 RADIUS = 0.1
 # The radius where no norm constraint is known to back it.
@@ -36,11 +36,13 @@ class Feedback(NamedTuple):
     """What measured steps have shown.
 
     Attributes:
-        loss_scale: The magnitude of the loss at the start; zero until it is measured.
+        first_loss: The magnitude of the loss at the start; zero until it is measured.
+        recent_loss: Its magnitude lately, which one easy batch lowers only so far.
         gain: The share of a full step that is taken. It falls while steps raise their batch's loss.
     """
 
-    loss_scale: Array
+    first_loss: Array
+    recent_loss: Array
     gain: Array
 
 
@@ -82,8 +84,10 @@ class StepControl:
             # Momentum multiplies a steady gradient by `1 / (1 - β)`, so this is the Newton step.
             rate = feedback.gain * (1 - self.beta)
             settled = feedback.gain * (1 + count / SETTLING) ** -0.5
-            known = feedback.loss_scale > 0
-            bound = jnp.where(known, LOSS_SHARE * feedback.loss_scale * settled**2, jnp.inf)
+            # Once the loss has fallen tenfold, the bound follows it, or steps would undo the fit.
+            scale = jnp.minimum(feedback.first_loss, 10 * feedback.recent_loss)
+            known = scale > 0
+            bound = jnp.where(known, LOSS_SHARE * scale * settled**2, jnp.inf)
             radius = jnp.where(known, RADIUS, CAUTIOUS_RADIUS) * settled
         else:
             rate, bound, radius = settings.at_step(self.learning_rate, count), jnp.inf, WIDE_RADIUS
@@ -125,12 +129,12 @@ class StepControl:
         ).astype(predicted.dtype)
         # A loss that can be negative may start near zero, so the scale can grow; but not by much
         # for one odd batch.
-        scale = jnp.clip(abs(before), old.loss_scale, 1.5 * old.loss_scale)
-        scale = jnp.where(old.loss_scale > 0, scale, abs(before))
+        scale = jnp.clip(abs(before), old.first_loss, 1.5 * old.first_loss)
+        scale = jnp.where(old.first_loss > 0, scale, abs(before))
         ratio = (before - after) / abs(predicted)
         # A slight rise says nothing where the gradients come from more than this batch.
         gain = jnp.clip(old.gain * jnp.where(ratio < -0.25, 0.7, 1.25), 1e-3, 1)
-        return ratio, Feedback(scale, gain)
+        return ratio, Feedback(scale, jnp.maximum(abs(before), old.recent_loss / 4), gain)
 
 
 def predicted_change(stacks: Stacks, state: Curvature, grads: Named, step: Named) -> Array:
