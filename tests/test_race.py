@@ -117,11 +117,12 @@ def test_ladder_stops_at_the_shortest_horizon_that_suffices(needed, horizon):
 
 
 def test_a_heat_lengthens_a_horizon_that_misses(linear, monkeypatch):
-    def run(task, optimizer, steps, **settings):
-        return runner.Curve([0, steps], [0.0, 1.0], [1.0, 1 / steps])
+    def stretches(task, optimizer, steps, **settings):
+        yield runner.Curve([0, steps], [0.0, 1.0], [1.0, 1 / steps])
 
-    monkeypatch.setattr(runner, "run", run)
-    result = heats.heat(linear, "muon", {"chosen": {}, "horizon": 5.0, "steps": 50}, goal=1 / 70)
+    monkeypatch.setattr(runner, "stretches", stretches)
+    tuned = {"muon": {"chosen": {}, "horizon": 5.0, "steps": 50}}
+    result = heats.heat(linear, tuned, goal=1 / 70, quick=False)["muon"]
     assert (result["horizon"], len(result["runs"])) == (7.9, 3)
 
 

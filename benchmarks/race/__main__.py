@@ -7,7 +7,6 @@ machine its own budget, pass --tune and a new --tuning file, and then race with 
 
 import argparse
 import importlib.util
-import math
 import pathlib
 import shutil
 import subprocess
@@ -72,33 +71,35 @@ def _tune(args: argparse.Namespace, task: str, optimizer: str) -> None:
     tuner.tune()
 
 
-def _race(args: argparse.Namespace, task: str, optimizer: str) -> None:
-    tuned = tuning.chosen(task, optimizer, args.tuning)
-    if "error" in tuned:
-        result = {"error": tuned["error"]}
-    else:
-        goal = math.inf
-        if optimizer != "adam":
-            goal = heats.target(records.read(args.results)[task]["adam"])
-        result = heats.heat(tasks.load(task, args.data), optimizer, tuned, goal, args.quick)
-    records.update(args.results, task, optimizer, result)
+def _race(args: argparse.Namespace, task: str, optimizers: list[str]) -> None:
+    tuned = {name: tuning.chosen(task, name, args.tuning) for name in optimizers}
+    results = {name: {"error": x["error"]} for name, x in tuned.items() if "error" in x}
+    runnable = {name: x for name, x in tuned.items() if name not in results}
+    goal = None if "adam" in tuned else heats.target(records.read(args.results)[task]["adam"])
+    results |= heats.heat(tasks.load(task, args.data), runnable, goal, args.quick)
+    for name, result in results.items():
+        records.update(args.results, task, name, result)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse(argv)
     for task in args.tasks:
         done = records.read(args.results).get(task, {})
-        # Adam sets the target, so it comes first, asked for or not.
+        # Adam sets the target, so it runs, asked for or not.
         wanted = {*args.optimizers, *(() if args.tune or "adam" in done else ["adam"])}
-        for optimizer in filter(wanted.__contains__, runner.OPTIMIZERS):
-            if args.resume and not args.tune and optimizer in done:
-                continue
-            if optimizer == "kfac-jax" and args.kfac_jax_python:
-                _delegate(args, task)
-            elif optimizer == "kfac-jax" and not importlib.util.find_spec("kfac_jax"):
-                print(f"Skipping kfac-jax on {task}: pass --kfac-jax-python to include it.")
-            else:
-                (_tune if args.tune else _race)(args, task, optimizer)
+        if args.resume and not args.tune:
+            wanted -= done.keys()
+        at_hand = importlib.util.find_spec("kfac_jax") and not args.kfac_jax_python
+        here = [x for x in runner.OPTIMIZERS if x in wanted and (x != "kfac-jax" or at_hand)]
+        if args.tune:
+            for optimizer in here:
+                _tune(args, task, optimizer)
+        elif here:
+            _race(args, task, here)
+        if "kfac-jax" in wanted and args.kfac_jax_python:
+            _delegate(args, task)
+        elif "kfac-jax" in wanted and not at_hand:
+            print(f"Skipping kfac-jax on {task}: pass --kfac-jax-python to include it.")
     if not (args.tune or args.no_report):
         results = records.read(args.results)
         table = report.table(results)

@@ -1,5 +1,6 @@
-"""Runs one optimizer on one task with its tuned settings, on the clock and for every seed."""
+"""Runs optimizers on one task with their tuned settings, on the clock and for every seed."""
 
+import itertools
 import math
 import statistics
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 from benchmarks.race import records, runner, tuning
 from benchmarks.race.runner import Curve
 from benchmarks.race.tasks import Task
+
+Entry = dict[str, Any]
+_BESIDE = "adam_on_this_batch"
 
 
 def curves(result: dict[str, Any]) -> list[Curve]:
@@ -22,50 +26,65 @@ def target(result: dict[str, Any]) -> float:
     return statistics.median(curve.best for curve in curves(result))
 
 
-def heat(
-    task: Task, optimizer: str, tuned: dict[str, Any], goal: float, quick: bool = False
-) -> dict[str, Any]:
-    """Runs at the tuned horizon, and at longer ones of the ladder while most seeds miss `goal`.
+def _steps(tuned: Entry, horizon: float, quick: bool) -> int:
+    return math.ceil(tuned["steps"] * (horizon / tuned["horizon"]) * (0.1 if quick else 1))
 
-    `quick` takes one seed and a tenth of the steps.
-    """
-    seeds, share = (tuning.SEEDS[:1], 0.1) if quick else (tuning.SEEDS, 1.0)
-    horizons = sorted(h for h in tuning.LADDER if h >= tuned["horizon"])
-    first = None
-    for horizon in horizons:
-        steps = math.ceil(tuned["steps"] * (horizon / tuned["horizon"]) * share)
-        runs: list[Curve] = []
-        for seed in seeds:
-            settings = tuned["chosen"] | {"steps": steps, "seed": seed, "memory": first is None}
-            runs.append(curve := runner.run(task, optimizer, **settings))
-            first = first or curve
+
+def _in_turns(task: Task, runs: dict[str, Entry], quick: bool) -> dict[str, list[Curve]]:
+    """Each of `runs` for every seed. They take turns, so that a slow minute slows them all."""
+    found: dict[str, list[Curve]] = {name: [] for name in runs}
+    for seed in tuning.SEEDS[: 1 if quick else None]:
+        memory = seed == tuning.SEEDS[0]
+        turns = [runner.stretches(task, seed=seed, memory=memory, **run) for run in runs.values()]
+        # A run yields the same curve each time, as it grows.
+        first, *_ = itertools.zip_longest(*turns)
+        for name, curve in zip(runs, first, strict=True):
+            found[name].append(curve)
             print(
-                f"{task.name}, {optimizer}, seed {seed}: held-out loss {curve.best:.5g} "
+                f"{task.name}, {name}, seed {seed}: held-out loss {curve.best:.5g} "
                 f"in {curve.steps[-1]} steps and {curve.seconds[-1]:.1f} s",
                 flush=True,
             )
-            if horizon < horizons[-1] and sum(run.best > goal for run in runs) > len(seeds) / 2:
-                break
-        else:
-            break
-    beside = {}
-    if optimizer == "jaxcurv":
-        settings = {"batch_size": tuned["chosen"]["batch_size"], "learning_rate": 1e-3}
-        count = min(steps, 200)
-        adam = runner.run(task, "adam", steps=count, evaluations=2, memory=True, **settings)
-        beside["adam_on_this_batch"] = {
-            "seconds_per_step": records.rounded(adam.fastest_step),
-            "peak_bytes": adam.peak_bytes,
-            "state_bytes": adam.state_bytes,
+    return found
+
+
+def heat(task: Task, tuned: dict[str, Entry], goal: float | None, quick: bool) -> dict[str, Entry]:
+    """Races optimizers at their tuned horizons, and at longer ones while most seeds miss `goal`.
+
+    If Adam is among them, it sets the goal. `quick` takes one seed and a tenth of the steps.
+    """
+    results: dict[str, Entry] = {}
+    horizons = {name: entry["horizon"] for name, entry in tuned.items()}
+    while horizons:
+        runs = {
+            name: tuned[name]["chosen"]
+            | {"optimizer": name, "steps": _steps(tuned[name], x, quick)}
+            for name, x in horizons.items()
         }
-    return beside | {
+        if "jaxcurv" in runs:
+            runs[_BESIDE] = runs["jaxcurv"] | {"optimizer": "adam", "learning_rate": 1e-3}
+            runs[_BESIDE]["steps"] = min(runs["jaxcurv"]["steps"], 150)
+        entries = {name: _entry(found) for name, found in _in_turns(task, runs, quick).items()}
+        for name, horizon in horizons.items():
+            results[name] = {"settings": tuned[name]["chosen"], "horizon": horizon} | entries[name]
+        if "jaxcurv" in runs:
+            results["jaxcurv"][_BESIDE] = entries[_BESIDE]
+        goal = target(results["adam"]) if "adam" in results else goal
+        horizons = {
+            name: min(x for x in tuning.LADDER if x > horizon)
+            for name, horizon in horizons.items()
+            if horizon < tuning.BUDGET and not quick and target(results[name]) > goal
+        }
+    return results
+
+
+def _entry(runs: list[Curve]) -> Entry:
+    return {
         "environment": records.environment(),
-        "settings": tuned["chosen"],
-        "horizon": horizon * share,
         # Later runs may find their programs compiled already.
-        "compile_seconds": records.rounded(first.compile_seconds),
-        "peak_bytes": first.peak_bytes,
-        "state_bytes": first.state_bytes,
+        "compile_seconds": records.rounded(runs[0].compile_seconds),
+        "peak_bytes": runs[0].peak_bytes,
+        "state_bytes": runs[0].state_bytes,
         "runs": [
             {
                 "steps": run.steps,

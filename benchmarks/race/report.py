@@ -85,11 +85,12 @@ def _costs(results: Record) -> list[str]:
     for task in (task for task in _TITLES if "jaxcurv" in results.get(task, {})):
         result = results[task]["jaxcurv"]
         adam = result["adam_on_this_batch"]
-        step = statistics.median(curve.seconds_per_step for curve in heats.curves(result))
+        pairs = zip(heats.curves(result), heats.curves(adam), strict=True)
+        step = statistics.median(x.seconds_per_step / y.seconds_per_step for x, y in pairs)
         # The state is the factors, their inverses, and one moment to Adam's two.
         factors = (result["state_bytes"] - adam["state_bytes"] / 2) / 2
         rows.append(
-            f"| {task} | {step / adam['seconds_per_step']:.2f}× | {result['peak_bytes'] / 1e6:.1f} "
+            f"| {task} | {step:.2f}× | {result['peak_bytes'] / 1e6:.1f} "
             f"| {(adam['peak_bytes'] + 3 * factors) / 1e6:.1f} |"
         )
     return rows

@@ -5,7 +5,7 @@ import functools
 import math
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -282,7 +282,7 @@ def _bytes(tree: Any) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
-def run(
+def stretches(
     task: Task | str,
     optimizer: str | Factory,
     batch_size: int,
@@ -293,8 +293,8 @@ def run(
     evaluations: int = 12,
     memory: bool = False,
     **options: Any,
-) -> Curve:
-    """Trains for `steps` steps, or until the held-out loss diverges.
+) -> Iterator[Curve]:
+    """Trains for `steps` steps or until it diverges, and yields the curve at each evaluation.
 
     Args:
       task: a task or its name.
@@ -339,6 +339,11 @@ def run(
         curve.steps.append(stop)
         loss = float(_held_out_loss(task, params, task.held_out))
         curve.losses.append(loss if math.isfinite(loss) else math.inf)
+        yield curve
         if not loss < 2 * first:
             break
-    return curve
+
+
+def run(*args: Any, **kwargs: Any) -> Curve:
+    """The whole curve of `stretches`."""
+    return list(stretches(*args, **kwargs))[-1]

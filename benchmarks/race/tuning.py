@@ -4,10 +4,11 @@ The time of a step is measured once for each batch size and turns a horizon in s
 of steps. Every setting is first searched in runs of `SCREEN` seconds. Adam is then refined at the
 full budget, where its best held-out loss sets the target. The other peers are refined at the
 shortest horizon of `LADDER` in which they reach that target. jaxcurv runs on its defaults, with
-Muon's batch size and schedule; only its horizon is searched.
+the peers' schedule; only its horizon is searched.
 """
 
 import functools
+import itertools
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -70,6 +71,8 @@ STARTS: dict[str, dict[str, Settings]] = {
         "kfac-jax": {**_KFAC, "batch_size": 16, "learning_rate": 0.064, "damping": 0.001},
     },
 }
+# The better of two sizes that were tried on each task while the defaults were chosen.
+JAXCURV_BATCH_SIZES = {"autoencoder": 512, "cnn": 128, "gru": 16, "transformer": 16}
 
 
 def search(
@@ -119,10 +122,19 @@ class Tuner:
         """The only measurement that needs an idle machine."""
         key = f"{settings['batch_size']}{' adaptive' if settings.get('adaptive') else ''}"
         if key not in self.entry["seconds_per_step"]:
-            curve = runner.run(self.task, self.optimizer, steps=220, evaluations=3, **settings)
-            self.entry["seconds_per_step"][key] = records.rounded(curve.fastest_step)
+            self.entry["seconds_per_step"][key] = records.rounded(self._time(settings))
             self.save()
         return self.entry["seconds_per_step"][key]
+
+    def _time(self, settings: Settings) -> float:
+        own = runner.stretches(self.task, self.optimizer, steps=160, evaluations=4, **settings)
+        if self.optimizer == "adam":
+            return list(own)[-1].fastest_step
+        # Taking turns with Adam puts this time on Adam's clock, whatever the machine's speed now.
+        adam = chosen(self.task.name, "adam", self.path)
+        pace = runner.stretches(self.task, "adam", steps=160, evaluations=4, **adam["chosen"])
+        (curve, reference), *_ = itertools.zip_longest(own, pace)
+        return curve.fastest_step / reference.fastest_step * adam["horizon"] / adam["steps"]
 
     def steps(self, settings: Settings, horizon: float) -> int:
         return max(1, round(horizon / self.seconds_per_step(settings)))
@@ -149,7 +161,9 @@ class Tuner:
         """Searches batch size and learning rate again, since the horizon shifts their optima."""
         loss = functools.partial(self.loss, horizon=horizon)
         best = search(loss, start, ["batch_size"], directions=[1 if horizon > SCREEN else -1])
-        return best if best.get("adaptive") else search(loss, best, ["learning_rate", *self.late])
+        if best.get("adaptive"):
+            return best
+        return search(loss, best, ["learning_rate", *self.late])
 
     def horizon(self, settings: Settings, start: float) -> float:
         target = chosen(self.task.name, "adam", self.path)["target"]
@@ -163,10 +177,8 @@ class Tuner:
         elif self.optimizer == "jaxcurv":
             # Nothing is searched, and trials of an earlier version of the library are void.
             self.entry |= {"seconds_per_step": {}, "grid": []}
-            # Muon too has work in each step that the batch does not change, so its batch size fits.
-            muon = chosen(self.task.name, "muon", self.path)
-            best = {name: muon["chosen"][name] for name in ("batch_size", "schedule")}
-            horizon = self.horizon(best, muon["horizon"])
+            best = {"batch_size": JAXCURV_BATCH_SIZES[self.task.name], "schedule": "decay"}
+            horizon = self.horizon(best, chosen(self.task.name, "muon", self.path)["horizon"])
         else:
             best = self.screen()
             horizon = self.horizon(best, LADDER[2])

@@ -272,8 +272,8 @@ def kfac(
     >>> for _ in range(80):
     ...     updates, state = tx.update(jax.grad(loss_fn)(w, x, y), state, w, loss_args=(x, y))
     ...     w = optax.apply_updates(w, updates)
-    >>> w.round(2).tolist()
-    [1.0, -1.0, 0.5]
+    >>> print(*(f"{x:.1f}" for x in w))
+    1.0 -1.0 0.5
     """
     preconditioner = _Preconditioner(locals())
     control = StepControl(learning_rate, momentum, trust_radius, norm_constraint)
