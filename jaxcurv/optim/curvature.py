@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcurv import linalg, trees
+from jaxcurv import linalg, replicas, trees
 from jaxcurv.layout import Statistics
 from jaxcurv.optim import settings
 from jaxcurv.optim.inverses import invert, shifted
@@ -123,6 +123,12 @@ class Refresher:
     def _average(
         self, stacks: Stacks, state: Curvature, count: Array, grads: Named, batch: Statistics
     ) -> tuple[Curvature, Array]:
+        # Inputs are kept as totals over the replicas, so that a run can resume on another number.
+        times = replicas.replica_count(self.axis_name)
+        batch = {
+            name: {k: times * x if k.startswith(("a", "rows")) else x for k, x in block.items()}
+            for name, block in batch.items()
+        }
         # No entry of a Gram matrix exceeds its trace.
         traces = [
             (field, linalg.trace(x))

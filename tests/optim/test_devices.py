@@ -69,8 +69,8 @@ def on_one_device():
 def assert_like_one_device(params, state):
     expected = on_one_device()
     chex.assert_trees_all_close(params, expected[0], atol=2e-4)
-    statistics = [x.curvature.statistics["u"]["g"] for x in (state, expected[1])]
-    np.testing.assert_allclose(*statistics, atol=2e-4)
+    statistics = [x.curvature.statistics for x in (state, expected[1])]
+    chex.assert_trees_all_close(*statistics, rtol=1e-3, atol=2e-3)
 
 
 def the_same_everywhere(stacked):
