@@ -69,7 +69,7 @@ def test_every_task_has_a_scalar_loss_that_muon_accepts(folder, name):
     task = tasks.load(name, folder)
 
     def trace(key, x, y):
-        params, tx = task.init(key), runner.muon(None, None, learning_rate=0.1)
+        params, tx = task.init(key), runner.muon(learning_rate=0.1)
         loss, grads = jax.value_and_grad(task.loss_fn(optax))(params, x[0], y[0])
         return loss, tx.update(grads, tx.init(params), params)
 

@@ -17,9 +17,6 @@ from jax import Array
 from benchmarks.race import tasks
 from benchmarks.race.tasks import Batch, LossFn, Params, Task
 
-# Called as `factory(loss_fn, example_args, **options)`, like `jaxcurv.kfac`.
-Factory = Callable[..., optax.GradientTransformation]
-
 OPTIMIZERS = ("adam", "muon", "kfac-jax", "jaxcurv")
 
 
@@ -75,14 +72,12 @@ def multiplier(schedule: str, steps: int) -> optax.Schedule:
     return decay
 
 
-def adam(loss_fn: LossFn, example_args: Batch, **options: Any) -> optax.GradientTransformation:
+def adam(**options: Any) -> optax.GradientTransformation:
     """AdamW, decaying only matrices and kernels."""
     return optax.adamw(mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params), **options)
 
 
-def muon(
-    loss_fn: LossFn, example_args: Batch, head: str = "adam", **options: Any
-) -> optax.GradientTransformation:
+def muon(head: str = "adam", **options: Any) -> optax.GradientTransformation:
     """Muon on hidden matrices and flattened kernels; Adam on embeddings, vectors and the head."""
     left_to_adam = {"embedding", "position"} | ({"head"} if head == "adam" else set())
 
@@ -152,28 +147,27 @@ def _optax_trainer(
 
 
 def _builder(
-    task: Task, optimizer: str | Factory, example: Batch, schedule: str, options: dict[str, Any]
+    task: Task, optimizer: str, example: Batch, schedule: str, options: dict[str, Any]
 ) -> tuple[LossFn, Callable[..., optax.GradientTransformation], dict[str, float]]:
     """The loss, a function that builds the scheduled optimizer, and the numbers that it takes."""
-    if optimizer in ("adam", "muon"):
-        factory, loss_fn = adam if optimizer == "adam" else muon, task.loss_fn(optax)
-        numbers = {name: value for name, value in options.items() if isinstance(value, float)}
-        rest = {name: value for name, value in options.items() if name not in numbers}
-        make = functools.partial(factory, loss_fn, example, **rest)
-    else:
+    if optimizer == "jaxcurv":
         import jaxcurv
 
-        loss_fn = task.loss_fn(jaxcurv.losses)
-        factory = jaxcurv.kfac if optimizer == "jaxcurv" else optimizer
-        tx, numbers = factory(loss_fn, example_args=example, **options), {}
+        marked = task.loss_fn(jaxcurv.losses)
 
-        def make() -> optax.GradientTransformation:
-            return tx
+        def kfac(steps: int) -> optax.GradientTransformation:
+            scale = None if schedule == "constant" else multiplier(schedule, steps)
+            return jaxcurv.kfac(marked, example_args=example, schedule=scale, **options)
+
+        return marked, kfac, {}
+    numbers = {name: value for name, value in options.items() if isinstance(value, float)}
+    rest = {name: value for name, value in options.items() if name not in numbers}
 
     def build(steps: int, **numbers: float) -> optax.GradientTransformation:
-        return optax.chain(make(**numbers), optax.scale_by_schedule(multiplier(schedule, steps)))
+        tx = (adam if optimizer == "adam" else muon)(**rest, **numbers)
+        return optax.chain(tx, optax.scale_by_schedule(multiplier(schedule, steps)))
 
-    return loss_fn, build, numbers
+    return task.loss_fn(optax), build, numbers
 
 
 @functools.lru_cache(maxsize=4)
@@ -284,7 +278,7 @@ def _bytes(tree: Any) -> int:
 
 def stretches(
     task: Task | str,
-    optimizer: str | Factory,
+    optimizer: str,
     batch_size: int,
     steps: int,
     schedule: str = "decay",
@@ -298,7 +292,7 @@ def stretches(
 
     Args:
       task: a task or its name.
-      optimizer: one of `OPTIMIZERS`, or a `Factory`, whose loss is marked by `jaxcurv.losses`.
+      optimizer: one of `OPTIMIZERS`.
       schedule: "constant" or "decay"; see `multiplier`. It scales the optimizer's updates.
       seed: fixes the initial parameters and the order of the examples.
       evaluations: how many to make. They grow denser towards the end, where a run whose horizon
@@ -307,7 +301,7 @@ def stretches(
       options: passed to the optimizer.
     """
     task = tasks.load(task) if isinstance(task, str) else task
-    if isinstance(optimizer, str) and optimizer not in OPTIMIZERS:
+    if optimizer not in OPTIMIZERS:
         raise ValueError(f"Unknown optimizer {optimizer!r}. Choose from: {', '.join(OPTIMIZERS)}.")
     if optimizer == "kfac-jax":
         task = task.without_jaxcurv or task

@@ -72,7 +72,7 @@ STARTS: dict[str, dict[str, Settings]] = {
     },
 }
 # The better of two sizes that were tried on each task while the defaults were chosen.
-JAXCURV_BATCH_SIZES = {"autoencoder": 512, "cnn": 128, "gru": 16, "transformer": 16}
+JAXCURV_BATCH_SIZES = {"autoencoder": 512, "cnn": 64, "gru": 16, "transformer": 16}
 
 
 def search(

@@ -222,6 +222,7 @@ def kfac(
     example_args: tuple,
     *,
     learning_rate: optax.ScalarOrSchedule | None = None,
+    schedule: optax.ScalarOrSchedule | None = None,
     damping: optax.ScalarOrSchedule | None = None,
     momentum: ArrayLike | None = None,
     trust_radius: optax.ScalarOrSchedule | None = None,
@@ -252,6 +253,9 @@ def kfac(
     Args:
         learning_rate: A number or a schedule. By default the optimizer takes the Newton step, or as
             much of it as the two bounds below allow, and less while steps raise the loss.
+        schedule: Multiplies each step and its learning rate. Pass one that falls from 1 to 0 if you
+            know the number of steps. It takes over from the chosen bounds' own decline, and while
+            steps are long, weight matrices then shrink a little to offset the noise that they add.
         momentum: The decay of the sum of gradients; by default 0.8.
         trust_radius: The most that a step may change a block, relative to the size of its weights.
             By default it is 0.1, and falls as `1/√steps` if the learning rate is chosen too. With
@@ -276,7 +280,7 @@ def kfac(
     1.0 -1.0 0.5
     """
     preconditioner = _Preconditioner(locals())
-    control = StepControl(learning_rate, momentum, trust_radius, norm_constraint)
+    control = StepControl(learning_rate, schedule, momentum, trust_radius, norm_constraint)
     settings.check("weight_decay", weight_decay, settings.NON_NEGATIVE, False, schedule=True)
 
     def decayed(params: PyTree) -> list[str]:
@@ -295,13 +299,7 @@ def kfac(
         weights, stacks = inputs.floats(inputs.required(params)), source.stacks
         inputs.check_state(old.momentum, grads)
         total, smoothed = control.smooth(old.count, old.momentum, grads)
-
-        def finish(direction: Named, size: Array, weights: Named, *history: Any) -> tuple:
-            rate, *limits = control.bounds(size, *history)
-            return control.shorten(stacks, direction, stacks.gather(weights), *limits), jnp.asarray(
-                rate
-            )
-
+        finish = functools.partial(control.step, stacks)
         steps, rate, state, good = preconditioner.apply(
             old, source, smoothed, finish, weights, old.count, old.feedback
         )

@@ -30,6 +30,11 @@ CAUTIOUS_RADIUS = 0.05
 WIDE_RADIUS = 0.25
 # After about this many steps, both bounds shorten the step as `1/√count`, to average out noise.
 SETTLING = 200
+# A schedule does that instead: the norm constraint stays, and the radius keeps this share.
+SCHEDULED_RADIUS = 0.6
+# Noisy steps that stay long inflate the weights by their squared length, until units saturate.
+# A block shrinks by this many times its step's squared relative length, which offsets that.
+DEFLATION = 0.25
 
 
 class Feedback(NamedTuple):
@@ -51,12 +56,14 @@ class StepControl:
     """From gradients to a step; `kfac` explains each field."""
 
     learning_rate: Any
+    schedule: Any
     momentum: Any
     trust_radius: Any
     norm_constraint: Any
 
     def __post_init__(self) -> None:
         settings.check("learning_rate", self.learning_rate, settings.NON_NEGATIVE, schedule=True)
+        settings.check("schedule", self.schedule, settings.NON_NEGATIVE, schedule=True)
         settings.check("momentum", self.momentum, settings.FRACTION)
         settings.check("trust_radius", self.trust_radius, settings.LIMIT, schedule=True)
         settings.check("norm_constraint", self.norm_constraint, settings.LIMIT, schedule=True)
@@ -73,22 +80,36 @@ class StepControl:
         share = (1 - beta ** (count + 1.0)) / (1 - beta ** (count + 2.0))
         return total, {k: (share * (beta * total[k] + x)).astype(x.dtype) for k, x in grads.items()}
 
-    def bounds(self, size: Array, count: Array, feedback: Feedback) -> tuple[Any, Any, Any]:
-        """The learning rate, what the norm constraint leaves of it, and the trust radius.
+    def step(
+        self,
+        stacks: Stacks,
+        direction: Named,
+        size: Array,
+        weights: Named,
+        count: Array,
+        feedback: Feedback,
+    ) -> tuple[Named, Array]:
+        """The stacked step and its learning rate, for the `direction` `F⁻¹u` of `size` `uᵀF⁻¹u`."""
+        rate, *limits = self._bounds(size, count, feedback)
+        steps = self._shorten(stacks, direction, stacks.gather(weights), *limits)
+        share = jnp.asarray(1 if self.schedule is None else settings.at_step(self.schedule, count))
+        return {name: share.astype(x.dtype) * x for name, x in steps.items()}, share * rate
 
-        `size` is `uᵀF⁻¹u` for the smoothed gradient `u`.
-        """
+    def _bounds(self, size: Array, count: Array, feedback: Feedback) -> tuple[Any, Any, Any]:
+        """The learning rate, what the norm constraint leaves of it, and the trust radius."""
         bound: Any
         radius: Any
         if self.learning_rate is None:
             # Momentum multiplies a steady gradient by `1 / (1 - β)`, so this is the Newton step.
             rate = feedback.gain * (1 - self.beta)
-            settled = feedback.gain * (1 + count / SETTLING) ** -0.5
+            settled = reach = (1 + count / SETTLING) ** -0.5
+            if self.schedule is not None:
+                settled, reach = jnp.ones_like(settled), jnp.maximum(reach, SCHEDULED_RADIUS)
             # Once the loss has fallen tenfold, the bound follows it, or steps would undo the fit.
             scale = jnp.minimum(feedback.first_loss, 10 * feedback.recent_loss)
             known = scale > 0
-            bound = jnp.where(known, LOSS_SHARE * scale * settled**2, jnp.inf)
-            radius = jnp.where(known, RADIUS, CAUTIOUS_RADIUS) * settled
+            bound = jnp.where(known, LOSS_SHARE * scale * (feedback.gain * settled) ** 2, jnp.inf)
+            radius = jnp.where(known, RADIUS, CAUTIOUS_RADIUS) * feedback.gain * reach
         else:
             rate, bound, radius = settings.at_step(self.learning_rate, count), jnp.inf, WIDE_RADIUS
         if self.norm_constraint is not None:
@@ -98,19 +119,24 @@ class StepControl:
         allowed = jnp.minimum(rate, jnp.sqrt(linalg.ratio(bound, size, jnp.inf)))
         return allowed if self.learning_rate is None else rate, allowed, radius
 
-    def shorten(
+    def _shorten(
         self, stacks: Stacks, direction: Named, weights: Named, rate: Array, radius: Array
     ) -> Named:
         """`-rate · direction`, shortened to fit the trust regions; all three are stacked."""
-        rates = {}
+        rates, sizes = {}, {}
         for name, x in direction.items():
             # A size that followed the weights from the start would let noise inflate them.
-            size = jnp.maximum(self._unit(stacks.stacks[name], x), _norm(weights[name]) / 4)
-            rates[name] = jnp.minimum(rate, linalg.ratio(radius * size, _norm(x), jnp.inf))
+            sizes[name] = jnp.maximum(self._unit(stacks.stacks[name], x), _norm(weights[name]) / 4)
+            rates[name] = jnp.minimum(rate, linalg.ratio(radius * sizes[name], _norm(x), jnp.inf))
         if self.learning_rate is not None:
             least = jnp.concatenate(list(rates.values())).min()
             rates = dict.fromkeys(rates, least)
-        return {name: -rates[name].astype(x.dtype) * x for name, x in direction.items()}
+        steps = {name: -rates[name].astype(x.dtype) * x for name, x in direction.items()}
+        if self.schedule is not None and self.learning_rate is None and self.trust_radius is None:
+            for name in (name for name, x in stacks.stacks.items() if x.kind != "vector"):
+                length = rates[name] * _norm(direction[name]) / sizes[name]
+                steps[name] -= (DEFLATION * length**2 * weights[name]).astype(steps[name].dtype)
+        return steps
 
     def _unit(self, stack: Stack, matrices: Array) -> float:
         """The size of new weights. The usual initialisations give a matrix columns of length 1."""
@@ -118,7 +144,7 @@ class StepControl:
             return 2 * math.sqrt(matrices.shape[1])
         # Scales and shifts repeat what the matrix next to them can do, and their steps add to its.
         held_back = stack.kind == "vector" and self.learning_rate is None
-        return math.sqrt(stack.width) * (0.15 if held_back else 1)
+        return math.sqrt(stack.width) * (0.1 if held_back else 1)
 
     def measure(
         self, loss: Callable[[Named], Array], step: Named, predicted: Array, old: Feedback

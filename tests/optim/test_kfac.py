@@ -129,6 +129,30 @@ def test_each_block_stops_at_the_edge_of_its_trust_region():
     np.testing.assert_allclose(norms, 1e-3 * np.sqrt([3, 6]), rtol=1e-4)
 
 
+def test_a_schedule_scales_the_step_and_shrinks_matrices_by_its_squared_length():
+    plain, halved = first_update(), first_update(schedule=lambda count: 0.5 / (count + 1))
+    expected = dict(plain)
+    for block, size in (("u",), math.sqrt(3)), (("w", "b"), math.sqrt(6)):
+        length = np.linalg.norm(flat([plain[k] for k in block])) / size
+        expected |= {k: plain[k] - length**2 / 4 * PARAMS[k] for k in block}
+    assert np.abs(flat(expected) - flat(plain)).max() > 1e-4
+    np.testing.assert_allclose(flat(halved), flat(expected) / 2, atol=1e-6)
+
+
+def test_a_schedule_beside_a_learning_rate_scales_it_and_the_decay():
+    def run(**options):
+        tx = jaxcurv.kfac(regression, (INPUTS[0],), weight_decay=0.5, **PLAIN | options)
+        updates, states = updates_for(tx, np.tile(W, (5, 1, 1)), INPUTS)
+        return updates, states.learning_rate
+
+    rise = optax.linear_schedule(0.0, 1.0, 4)
+    found, expected = (
+        run(learning_rate=0.1, schedule=rise),
+        run(learning_rate=lambda t: rise(t) / 10),
+    )
+    chex.assert_trees_all_close(found, expected, rtol=1e-5, atol=1e-6)
+
+
 def test_ready_factors_give_the_factored_solve():
     out = jaxcurv.fisher_estimator(loss_fn, "empirical")(PARAMS, X, Y)
     tx = jaxcurv.scale_by_kfac(loss_fn, (X, Y), damping=0.01)
@@ -159,7 +183,8 @@ def test_defaults_take_the_same_path_when_the_loss_is_scaled():
     np.testing.assert_allclose(large, plain, atol=1e-3)
 
 
-def test_defaults_converge_on_an_ill_conditioned_problem_far_from_the_start():
+@pytest.mark.parametrize("schedule", [None, optax.warmup_cosine_decay_schedule(0, 1, 20, 900)])
+def test_defaults_converge_on_an_ill_conditioned_problem_far_from_the_start(schedule):
     target = np.array([300.0, -0.01, 20.0], np.float32)
     x = (INPUTS.reshape(-1, 3) * [1, 1, 3]).astype(np.float32)
 
@@ -167,7 +192,8 @@ def test_defaults_converge_on_an_ill_conditioned_problem_far_from_the_start():
         return jaxcurv.losses.squared_error(x @ w, y).mean()
 
     args = x, x @ target
-    w, _, _ = train(jaxcurv.kfac(loss, args), 600, loss, np.zeros(3, np.float32), args)
+    tx = jaxcurv.kfac(loss, args, schedule=schedule)
+    w, _, _ = train(tx, 600, loss, np.zeros(3, np.float32), args)
     np.testing.assert_allclose(w, target, atol=2e-3)
 
 
@@ -220,13 +246,14 @@ def test_inverses_match_numpy(seed, shift):
         {"momentum": 1.0},
         {"learning_rate": -0.1},
         {"learning_rate": jnp.ones(2)},
+        {"schedule": -1.0},
         {"trust_radius": -1.0},
         {"norm_constraint": -1.0},
         {"weight_decay": -1.0},
         {"mode": "fisher"},
         {"num_samples": 0},
     ],
-    ids=str,
+    ids=lambda options: next(iter(options)),
 )
 def test_a_bad_option_is_named_when_the_optimizer_is_built(options):
     with pytest.raises(ValueError, match=f"^{next(iter(options))}"):
