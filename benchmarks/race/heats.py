@@ -71,9 +71,9 @@ def heat(task: Task, tuned: dict[str, Entry], goal: float | None, quick: bool) -
             results["jaxcurv"][_BESIDE] = entries[_BESIDE]
         goal = target(results["adam"]) if "adam" in results else goal
         horizons = {
-            name: min(x for x in tuning.LADDER if x > horizon)
+            name: min(x for x in tuning.LADDER + tuning.OVERTIME if x > horizon)
             for name, horizon in horizons.items()
-            if horizon < tuning.BUDGET and not quick and target(results[name]) > goal
+            if horizon < max(tuning.OVERTIME) and not quick and target(results[name]) > goal
         }
     return results
 

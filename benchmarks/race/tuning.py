@@ -22,6 +22,8 @@ PATH = pathlib.Path(__file__).with_name("tuning.json")
 BUDGET = 20.0
 LADDER = tuple(round(BUDGET * 2 ** (-i / 3), 1) for i in range(13))
 SCREEN = LADDER[6]
+# The race goes on to these horizons, to show by how much a slower optimizer loses.
+OVERTIME = (25.2, 31.7)
 SEEDS = (0, 1, 2)  # The search uses the first.
 
 _RATES = tuple(1e-3 * 2**i for i in range(-5, 13))
@@ -71,7 +73,7 @@ STARTS: dict[str, dict[str, Settings]] = {
         "kfac-jax": {**_KFAC, "batch_size": 16, "learning_rate": 0.064, "damping": 0.001},
     },
 }
-# The better of two sizes that were tried on each task while the defaults were chosen.
+# The best of two or three sizes that were tried on each task while the defaults were chosen.
 JAXCURV_BATCH_SIZES = {"autoencoder": 512, "cnn": 64, "gru": 16, "transformer": 16}
 
 
@@ -127,12 +129,14 @@ class Tuner:
         return self.entry["seconds_per_step"][key]
 
     def _time(self, settings: Settings) -> float:
-        own = runner.stretches(self.task, self.optimizer, steps=160, evaluations=4, **settings)
+        # jaxcurv's first steps are its slowest, since it refreshes less and less often.
+        length = {"steps": 480 if self.optimizer == "jaxcurv" else 160, "evaluations": 4}
+        own = runner.stretches(self.task, self.optimizer, **length, **settings)
         if self.optimizer == "adam":
             return list(own)[-1].fastest_step
         # Taking turns with Adam puts this time on Adam's clock, whatever the machine's speed now.
         adam = chosen(self.task.name, "adam", self.path)
-        pace = runner.stretches(self.task, "adam", steps=160, evaluations=4, **adam["chosen"])
+        pace = runner.stretches(self.task, "adam", **length, **adam["chosen"])
         (curve, reference), *_ = itertools.zip_longest(own, pace)
         return curve.fastest_step / reference.fastest_step * adam["horizon"] / adam["steps"]
 
