@@ -48,6 +48,12 @@ def _in_turns(task: Task, runs: dict[str, Entry], quick: bool) -> dict[str, list
     return found
 
 
+def _goes_on(horizon: float, loss: float, goal: float) -> bool:
+    """Whether a run that misses gets more time; past the budget, only if it is within a tenth."""
+    longest = max(tuning.OVERTIME) if loss < 1.1 * goal else tuning.BUDGET
+    return loss > goal and horizon < longest
+
+
 def heat(task: Task, tuned: dict[str, Entry], goal: float | None, quick: bool) -> dict[str, Entry]:
     """Races optimizers at their tuned horizons, and at longer ones while most seeds miss `goal`.
 
@@ -73,7 +79,7 @@ def heat(task: Task, tuned: dict[str, Entry], goal: float | None, quick: bool) -
         horizons = {
             name: min(x for x in tuning.LADDER + tuning.OVERTIME if x > horizon)
             for name, horizon in horizons.items()
-            if horizon < max(tuning.OVERTIME) and not quick and target(results[name]) > goal
+            if not quick and _goes_on(horizon, target(results[name]), goal)
         }
     return results
 
