@@ -7,6 +7,7 @@ machine its own budget, pass --tune and a new --tuning file, and then race with 
 
 import argparse
 import importlib.util
+import os
 import pathlib
 import shutil
 import subprocess
@@ -54,7 +55,11 @@ def _delegate(args: argparse.Namespace, task: str) -> None:
     command += [
         f"--{name}={getattr(args, name).resolve()}" for name in ("tuning", "output", "data")
     ]
-    if subprocess.run([*command, "--no-report"], cwd=_ROOT).returncode:
+    env = dict(os.environ)
+    if task == "autoencoder":
+        # With XNNPACK, JAX 0.8.1 miscompiles this model's step, and even Adam diverges.
+        env["XLA_FLAGS"] = f"{env.get('XLA_FLAGS', '')} --xla_cpu_use_xnnpack=false".strip()
+    if subprocess.run([*command, "--no-report"], cwd=_ROOT, env=env).returncode:
         sys.exit(f"kfac-jax's process failed on {task}. Pass --resume to keep the finished runs.")
 
 

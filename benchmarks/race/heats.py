@@ -72,6 +72,9 @@ def heat(task: Task, tuned: dict[str, Entry], goal: float | None, quick: bool) -
             runs[_BESIDE]["steps"] = min(runs["jaxcurv"]["steps"], 150)
         entries = {name: _entry(found) for name, found in _in_turns(task, runs, quick).items()}
         for name, horizon in horizons.items():
+            if name in results:
+                # Only the first heat compiles from nothing.
+                entries[name]["compile_seconds"] = results[name]["compile_seconds"]
             results[name] = {"settings": tuned[name]["chosen"], "horizon": horizon} | entries[name]
         if "jaxcurv" in runs:
             results["jaxcurv"][_BESIDE] = entries[_BESIDE]
