@@ -273,11 +273,11 @@ def kfac(
     >>> y, w = x @ jnp.array([1.0, -1.0, 0.5]), jnp.zeros(3)
     >>> tx = jaxcurv.kfac(loss_fn, example_args=(x, y))
     >>> state = tx.init(w)
-    >>> for _ in range(80):
+    >>> for _ in range(120):
     ...     updates, state = tx.update(jax.grad(loss_fn)(w, x, y), state, w, loss_args=(x, y))
     ...     w = optax.apply_updates(w, updates)
-    >>> print(*(f"{x:.1f}" for x in w))
-    1.0 -1.0 0.5
+    >>> w.round(2).tolist()
+    [1.0, -1.0, 0.5]
     """
     preconditioner = _Preconditioner(locals())
     control = StepControl(learning_rate, schedule, momentum, trust_radius, norm_constraint)

@@ -71,6 +71,7 @@ def assert_like_one_device(params, state):
     chex.assert_trees_all_close(params, expected[0], atol=2e-4)
     statistics = [x.curvature.statistics for x in (state, expected[1])]
     chex.assert_trees_all_close(*statistics, rtol=1e-3, atol=2e-3)
+    np.testing.assert_allclose(*(x["u"]["g"] for x in statistics), atol=2e-4)
 
 
 def the_same_everywhere(stacked):
