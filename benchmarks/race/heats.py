@@ -1,6 +1,5 @@
 """Runs optimizers on one task with their tuned settings, on the clock and for every seed."""
 
-import itertools
 import math
 import statistics
 from typing import Any
@@ -31,14 +30,12 @@ def _steps(tuned: Entry, horizon: float, quick: bool) -> int:
 
 
 def _in_turns(task: Task, runs: dict[str, Entry], quick: bool) -> dict[str, list[Curve]]:
-    """Each of `runs` for every seed. They take turns, so that a slow minute slows them all."""
+    """Each of `runs` for every seed, in turns."""
     found: dict[str, list[Curve]] = {name: [] for name in runs}
     for seed in tuning.SEEDS[: 1 if quick else None]:
         memory = seed == tuning.SEEDS[0]
         turns = [runner.stretches(task, seed=seed, memory=memory, **run) for run in runs.values()]
-        # A run yields the same curve each time, as it grows.
-        first, *_ = itertools.zip_longest(*turns)
-        for name, curve in zip(runs, first, strict=True):
+        for name, curve in zip(runs, runner.in_turns(*turns), strict=True):
             found[name].append(curve)
             print(
                 f"{task.name}, {name}, seed {seed}: held-out loss {curve.best:.5g} "

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import time
 import types
@@ -336,6 +337,13 @@ def stretches(
         yield curve
         if not loss < 2 * first:
             break
+
+
+def in_turns(*runs: Iterator[Curve]) -> tuple[Curve, ...]:
+    """The whole curves of `stretches` that take turns, so that a slow minute slows them all."""
+    # A run yields the same curve each time, as it grows.
+    first, *_ = itertools.zip_longest(*runs)
+    return first
 
 
 def run(*args: Any, **kwargs: Any) -> Curve:

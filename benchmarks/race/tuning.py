@@ -8,7 +8,6 @@ the peers' schedule; only its horizon is searched.
 """
 
 import functools
-import itertools
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -137,7 +136,7 @@ class Tuner:
         # Taking turns with Adam puts this time on Adam's clock, whatever the machine's speed now.
         adam = chosen(self.task.name, "adam", self.path)
         pace = runner.stretches(self.task, "adam", **length, **adam["chosen"])
-        (curve, reference), *_ = itertools.zip_longest(own, pace)
+        curve, reference = runner.in_turns(own, pace)
         return curve.fastest_step / reference.fastest_step * adam["horizon"] / adam["steps"]
 
     def steps(self, settings: Settings, horizon: float) -> int:
