@@ -7,11 +7,15 @@ import jax
 import numpy as np
 
 import jaxcurv
-from jaxcurv.trees import named_leaves
 from tests.optim.problems import PARAMS, X, Y, loss_fn, stepper
 
-FOLDER = pathlib.Path(__file__).parent / "data" / "format_1"
+FOLDER = pathlib.Path(__file__).parents[1] / "data" / "format_1"
 SEQUENCES = X.reshape(4, 8, 4)
+
+
+def named_leaves(tree):
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
 
 
 def opened(name, like):
