@@ -10,7 +10,6 @@ import numpy as np
 import optax
 
 import jaxcurv
-from benchmarks.race.runner import working_bytes
 from examples.training import init_mlp, mlp
 
 USUAL = {"width": 64, "depth": 4, "batch": 16, "length": 16}
@@ -30,6 +29,12 @@ def stepper(tx):
         return optax.apply_updates(params, updates), state
 
     return jax.jit(step, donate_argnums=0)
+
+
+def working_bytes(compiled: jax.stages.Compiled) -> int:
+    """What a step needs beyond its arguments: temporaries, and outputs that reuse no input."""
+    memory = compiled.memory_analysis()
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
 def cost(build, width, depth, batch, length):

@@ -1,0 +1,24 @@
+"""The race's models and data, in plain JAX. Held-out tasks had no say in `kfac`'s defaults."""
+
+import functools
+import pathlib
+
+from benchmarks.race.tasks import fields, text, vision
+from benchmarks.race.tasks.training import Run, Task, decay, final_loss
+from examples import fashion_mnist
+
+__all__ = ["HELD_OUT", "TASKS", "TUNING", "Run", "Task", "decay", "final_loss", "load"]
+
+TUNING = ("mlp", "transformer", "lstm", "flow", "image", "finetune", "autoencoder")
+HELD_OUT = ("vit", "cnn", "gru", "pinn")
+TASKS = TUNING + HELD_OUT
+
+
+@functools.cache
+def load(name: str, folder: pathlib.Path | str = fashion_mnist.DEFAULT_FOLDER) -> Task:
+    """Builds one of `TASKS`. Those that use Fashion-MNIST read it from `folder`."""
+    if name not in TASKS:
+        raise ValueError(f"Unknown task {name!r}. The tasks are: {', '.join(TASKS)}.")
+    if name in vision.TASKS:
+        return vision.TASKS[name](*(fashion_mnist.load(s, folder) for s in ("train", "test")))
+    return (text.TASKS | fields.TASKS)[name]()

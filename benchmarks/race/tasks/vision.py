@@ -1,0 +1,113 @@
+"""Tasks on Fashion-MNIST. Each takes the training and the test split, as images and labels."""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from benchmarks.race.tasks import layers
+from benchmarks.race.tasks.training import Batch, Params, Task, in_batches
+from jaxcurv import losses
+
+Split = tuple[np.ndarray, np.ndarray]
+
+
+def _classifier(logits: Callable[[Params, Array], Array]) -> Callable[..., Array]:
+    def loss_fn(params: Params, x: Array, y: Array) -> Array:
+        return losses.softmax_cross_entropy_with_integer_labels(logits(params, x), y).mean()
+
+    return loss_fn
+
+
+def mlp(train: Split, test: Split) -> Task:
+    """A ReLU classifier, 784-128-128-10."""
+    train, test = ((x.reshape(len(x), -1), y) for x, y in (train, test))
+    init = functools.partial(layers.init_mlp, sizes=(784, 128, 128, 10), draw=layers.HE)
+    loss_fn = _classifier(functools.partial(layers.mlp, activation=jax.nn.relu))
+    return Task("mlp", init, loss_fn, train, in_batches(test, 20, 500), 128, 1000)
+
+
+def autoencoder(train: Split, test: Split) -> Task:
+    """784-256-128-64-16 and back, with tanh."""
+    train, test = ((x.reshape(len(x), -1),) for x, _ in (train, test))
+    sizes = (784, 256, 128, 64, 16, 64, 128, 256, 784)
+    init = functools.partial(layers.init_mlp, sizes=sizes, draw=layers.GLOROT)
+
+    def loss_fn(params: Params, x: Array) -> Array:
+        logits = layers.mlp(params, x, jnp.tanh)
+        return losses.sigmoid_binary_cross_entropy(logits, x).sum(-1).mean()
+
+    return Task("autoencoder", init, loss_fn, train, in_batches(test, 10, 500), 512, 600)
+
+
+def flow(train: Split, test: Split) -> Task:
+    """Flow matching (Lipman and others, 2023) from noise to 7×7 images, by a SiLU network."""
+    rng = np.random.default_rng(0)
+
+    def paths(images: np.ndarray, draws: int) -> Batch:
+        """A point on a line from noise to an image, its time, and the line's velocity."""
+        end = 2 * images.reshape(-1, 7, 4, 7, 4).mean((2, 4)).reshape(-1, 49) - 1
+        end = np.tile(end, (draws, 1))
+        start, t = rng.standard_normal(end.shape, np.float32), rng.random((len(end), 1), np.float32)
+        return start + t * (end - start), t, end - start
+
+    def loss_fn(params: Params, x: Array, t: Array, velocity: Array) -> Array:
+        angles = t * (np.pi * np.geomspace(0.5, 16, 8, dtype=np.float32))
+        inputs = jnp.concatenate([x, jnp.sin(angles), jnp.cos(angles)], -1)
+        return losses.squared_error(layers.mlp(params, inputs, jax.nn.silu), velocity).mean()
+
+    init = functools.partial(layers.init_mlp, sizes=(65, 192, 192, 192, 49))
+    return Task(
+        "flow", init, loss_fn, paths(train[0], 4), in_batches(paths(test[0], 1), 20, 500), 256, 800
+    )
+
+
+def vit(train: Split, test: Split) -> Task:
+    """A vision transformer: 16 patches of 7×7, two blocks of width 64, and average pooling."""
+
+    def init(key: Array) -> Params:
+        patches, rest = jax.random.split(key)
+        params = layers.init_transformer(rest, length=16, outputs=10)
+        return params | {"patches": layers.init_dense(patches, 49, 64)}
+
+    def logits(params: Params, x: Array) -> Array:
+        x = x.reshape(-1, 4, 7, 4, 7).swapaxes(2, 3).reshape(-1, 16, 49)
+        x = layers.transformer(params, layers.dense(params["patches"], x), causal=False)
+        return layers.dense(params["head"], x.mean(1))
+
+    test = in_batches(test, 40, 100)
+    return Task("vit", init, _classifier(logits), train, test, 32, 400, held_out=True)
+
+
+def cnn(train: Split, test: Split) -> Task:
+    """Four 3×3 convolutions with batch norm and ReLU, average pooling and a linear head.
+
+    It normalises by the batch's statistics in evaluation too, where batches are large.
+    """
+
+    def init(key: Array) -> Params:
+        *keys, head = jax.random.split(key, 5)
+        convolutions = [
+            {"w": layers.HE(k, (3, 3, i, o)), **layers.init_norm(o)}
+            for k, (i, o) in zip(keys, itertools.pairwise((1, 16, 32, 32, 64)), strict=True)
+        ]
+        return {"layers": convolutions, "head": layers.init_dense(head, 64, 10)}
+
+    def logits(params: Params, x: Array) -> Array:
+        x = x[..., None]
+        for layer, stride in zip(params["layers"], (2, 2, 1, 2), strict=True):
+            x = jax.lax.conv_general_dilated(
+                x, layer["w"], (stride, stride), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+            )
+            x = jax.nn.relu(layers.norm(layer, x, axis=(0, 1, 2)))
+        return layers.dense(params["head"], x.mean((1, 2)))
+
+    test = in_batches(test, 10, 500)
+    return Task("cnn", init, _classifier(logits), train, test, 64, 300, held_out=True)
+
+
+TASKS = {task.__name__: task for task in (mlp, autoencoder, flow, vit, cnn)}
