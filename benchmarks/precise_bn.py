@@ -19,7 +19,7 @@ import torch
 from fvcore.nn.precise_bn import update_bn_stats as fvcore_update_bn_stats
 
 from jaxcurv import batch_norm
-from jaxcurv.precise_bn import _COMPILER_OPTIONS, update_bn_stats
+from jaxcurv.batch_norm.precise import _COMPILER_OPTIONS, update_bn_stats
 
 # Each is a 3×3 convolution (inputs, outputs, stride), a batch norm and a ReLU.
 BLOCKS = [(3, 32, 1), (32, 64, 2), (64, 64, 1), (64, 128, 2)]

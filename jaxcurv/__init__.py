@@ -1,17 +1,19 @@
 """Curvature for any JAX loss function, as pure functions that jit."""
 
-from jaxcurv import batch_norm, gru, losses, plot, spectrum
-from jaxcurv.dataset import Dataset
-from jaxcurv.describe import describe
-from jaxcurv.ekfac import ekfac
-from jaxcurv.estimator import fisher_estimator
-from jaxcurv.factors import Eigenfactors, Factors
+import sys
+
+from jaxcurv import _released, batch_norm, gru, losses, plot, spectrum
+from jaxcurv._estimation.dataset import Dataset
+from jaxcurv._estimation.describe import describe
+from jaxcurv._estimation.ekfac import ekfac
+from jaxcurv._estimation.estimator import fisher_estimator
+from jaxcurv._matrices.factors import Eigenfactors, Factors
+from jaxcurv._operators.operators import Operator, fisher, ggn, hessian
+from jaxcurv._operators.products import Lop, Rop, gradients
+from jaxcurv.batch_norm.precise import update_bn_stats
 from jaxcurv.losses import identity_loss
-from jaxcurv.operators import Operator, fisher, ggn, hessian
 from jaxcurv.optim.accumulate import accumulate_gradients
 from jaxcurv.optim.kfac import kfac, scale_by_kfac
-from jaxcurv.precise_bn import update_bn_stats
-from jaxcurv.products import Lop, Rop, gradients
 
 __all__ = [
     "Dataset",
@@ -38,3 +40,5 @@ __all__ = [
     "spectrum",
     "update_bn_stats",
 ]
+
+_released.register(sys.modules[__name__])

@@ -20,8 +20,8 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcurv import linalg, trees
-from jaxcurv.tracing.marks import Loss, Noise, Root, mark
+from jaxcurv._core import linalg, trees
+from jaxcurv._tracing.marks import Loss, Noise, Root, mark
 
 __all__ = [
     "convex",

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcurv.factors import Factors
-from jaxcurv.matrix import Matrix
+from jaxcurv._matrices.base import Matrix
+from jaxcurv._matrices.factors import Factors
 from jaxcurv.spectrum import Density
 
 __all__ = ["factors", "matrices", "spectrum"]

@@ -16,11 +16,11 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse import linalg as sparse
 from jax.typing import ArrayLike
 
-from jaxcurv.factors import Eigenfactors, Factors
-from jaxcurv.matrix import Matrix, check_damping
-from jaxcurv.options import positive_integer
-from jaxcurv.sharding import replicated
-from jaxcurv.trees import PyTree
+from jaxcurv._core.checks import positive_integer
+from jaxcurv._core.sharding import replicated
+from jaxcurv._core.trees import PyTree
+from jaxcurv._matrices.base import Matrix, check_damping
+from jaxcurv._matrices.factors import Eigenfactors, Factors
 
 __all__ = ["density", "diagonal", "eigenpairs", "solve", "trace"]
 

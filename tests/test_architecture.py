@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import inspect
 import pathlib
 import subprocess
@@ -9,9 +10,8 @@ import jaxcurv
 PACKAGE = pathlib.Path(jaxcurv.__file__).parent
 # A module imports only from those before it.
 ORDER = """
-trees replicas sharding progress linalg tracing products convolutions losses gru batch_norm
-bn_layers precise_bn regions layout blocks uses plan tapping modes options passes tables matrix
-factors estimator describe curvature dataset operators ekfac spectrum optim plot __init__
+_core _tracing _matrices gru batch_norm _layers losses _estimation _operators _analysis optim
+spectrum plot _released __init__
 """
 
 
@@ -38,8 +38,31 @@ def test_imports_point_one_way():
     assert upward == []
 
 
+def test_no_modules_import_each_other():
+    graph = {module.removesuffix(".__init__"): names for module, names in imports()}
+
+    def module_of(name):
+        name = name.removeprefix("jaxcurv.")
+        return name if name in graph else name.rpartition(".")[0]
+
+    edges = {
+        module: {module_of(name) for name in names if name.startswith("jaxcurv.")} - {module}
+        for module, names in graph.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(edges).static_order())) >= len(graph)
+
+
+def test_the_top_of_the_package_stays_small():
+    assert len([path for path in PACKAGE.iterdir() if path.name != "__pycache__"]) <= 16
+
+
 def test_no_private_module_of_another_library_is_imported():
-    assert [name for _, names in imports() for name in names if "._" in name] == []
+    assert [
+        name
+        for _, names in imports()
+        for name in names
+        if "._" in name and not name.startswith("jaxcurv.")
+    ] == []
 
 
 def test_importing_the_package_needs_no_optional_dependency():

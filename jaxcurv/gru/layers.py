@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcurv._core.trees import PyTree
 from jaxcurv.gru import recurrence
 from jaxcurv.gru.params import DIRECTIONS, Cell, Params, check_cell, check_params
-from jaxcurv.trees import PyTree
 
 
 def cell(weights: Cell, x: ArrayLike, h: ArrayLike) -> Array:

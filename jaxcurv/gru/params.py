@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxcurv.trees import listing
+from jaxcurv._core.trees import listing
 
 Cell = dict[str, Array]
 Params = list[dict[str, Cell]]

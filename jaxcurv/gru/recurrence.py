@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcurv._core.trees import PyTree
 from jaxcurv.gru.params import Cell
-from jaxcurv.trees import PyTree
 
 # Rows (time steps × batch) in a chunk: enough to amortise the sums of weight gradients.
 _CHUNK_ROWS = 512

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxcurv.trees import PyTree
+from jaxcurv._core.trees import PyTree
 
 __all__ = ["accumulate_gradients"]
 

@@ -10,16 +10,18 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxcurv import linalg, modes, replicas, trees
-from jaxcurv.convolutions import channels_last
-from jaxcurv.estimator import as_arrays, own_params
-from jaxcurv.factors import Factors
-from jaxcurv.layout import Layout, Statistics
+from jaxcurv._core import linalg, replicas, trees
+from jaxcurv._core.trees import PyTree
+from jaxcurv._estimation import modes
+from jaxcurv._estimation.estimator import as_arrays, own_params
+from jaxcurv._estimation.options import Options
+from jaxcurv._estimation.passes import Passes, outline
+from jaxcurv._matrices.factors import Factors
+from jaxcurv._matrices.layout import Layout
+from jaxcurv._matrices.sums import Statistics
+from jaxcurv._tracing.channels_last import channels_last
+from jaxcurv._tracing.model import check_total, real_params
 from jaxcurv.optim.stacks import Named, Stacks
-from jaxcurv.options import Options
-from jaxcurv.passes import Passes, outline
-from jaxcurv.tracing.model import check_total, real_params
-from jaxcurv.trees import PyTree
 
 _NO_BATCH = """\
 update needs the batch to estimate curvature from, but loss_args is missing. Call \
@@ -175,6 +177,32 @@ def _ready(factors: Any, grads: Named, loss: Callable | None) -> Source:
         )
     own = {name: factors.blocks[name] for name in (*(block.name for block in blocks), *diagonals)}
     return Source(Stacks(Layout(blocks, diagonals), own, grads), own, lambda key: own, True, loss)
+
+
+def transformation(
+    init: Callable, step: Callable[..., tuple[Named, Any]]
+) -> optax.GradientTransformationExtraArgs:
+    """Puts optax's interface on `step(named grads, state, params, loss_args, factors, whole)`."""
+
+    @trees.jit_arrays
+    def compiled(grads: PyTree, state: Any, params: PyTree, *given: Any) -> tuple[Named, Any]:
+        return step(floats(grads, params), state, params, *given)
+
+    def update(
+        grads: PyTree,
+        state: Any,
+        params: PyTree = None,
+        *,
+        loss_args: tuple | None = None,
+        factors: Any = None,
+        loss_params: PyTree = None,
+        **for_other_links: Any,
+    ) -> tuple[PyTree, Any]:
+        real = jax.tree.map(as_gradient, grads)
+        updates, state = compiled(real, state, params, loss_args, factors, loss_params)
+        return like(real, updates), state
+
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
 
 def check_state(stored: PyTree, expected: PyTree) -> None:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcurv import linalg, replicas
-from jaxcurv.replicas import AxisName
+from jaxcurv._core import linalg, replicas
+from jaxcurv._core.replicas import AxisName
 
 
 def shifted(factor: Array, shift: Array) -> Array:

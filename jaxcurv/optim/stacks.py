@@ -1,4 +1,4 @@
-"""Lays the parameters out as a few stacks of like matrices, one for each shape of block.
+"""Arranges the parameters as a few stacks of like matrices, one for each shape of block.
 
 The optimizer's work then compiles once for each shape instead of once for each layer, and equal
 factors are inverted in one batch. A parameter without a Kronecker block is a matrix of one row,
@@ -15,9 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcurv import trees
-from jaxcurv.layout import Block, Layout, Statistics, kronecker_factors
-from jaxcurv.regions import Region
+from jaxcurv._matrices import sums
+from jaxcurv._matrices.blocks import Diagonal, Kronecker
+from jaxcurv._matrices.layout import Layout, Place
+from jaxcurv._matrices.regions import Region
+from jaxcurv._matrices.sums import Statistics
 
 Named = dict[str, Array]
 
@@ -34,7 +36,7 @@ class Stack:
 
     kind: str
     width: int
-    members: tuple[Block, ...]
+    members: tuple[Place, ...]
 
 
 class Stacks:
@@ -43,24 +45,25 @@ class Stacks:
     def __init__(self, layout: Layout, statistics: Statistics, params: Mapping[str, Array]) -> None:
         self.layout = layout
         self.params = {k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in params.items()}
-        groups: dict[tuple, list[Block]] = defaultdict(list)
+        groups: dict[tuple, list[Place]] = defaultdict(list)
         self.covered = dict.fromkeys(params, 0)
         for block in layout.blocks:
-            sums = statistics[block.name]
-            kind = "table" if sums["a"].ndim == 2 else "matrix"
-            shapes = tuple((field, x.shape[1:], x.dtype) for field, x in sorted(sums.items()))
+            stored = statistics[block.name]
+            kind = "table" if sums.terms(stored)[0].a.ndim == 2 else "matrix"
+            shapes = tuple((field, x.shape[1:], x.dtype) for field, x in sorted(stored.items()))
             groups[kind, block.weight.shape[2], shapes].append(block)
             for region in block.regions:
                 self.covered[region.name] += math.prod(region.shape)
         for name, x in params.items():
             if self.covered[name] < x.size:
                 whole = Region(name, (x.size,), ((0, x.size),), (0,), (1, 1, x.size))
-                block = Block(f"{name}[rest]" if self.covered[name] else name, whole)
+                block = Place(f"{name}[rest]" if self.covered[name] else name, whole)
                 groups["vector", (1, *x.shape)[-1], (x.size, x.dtype)].append(block)
         self.stacks: dict[str, Stack] = {}
         for (kind, width, _), members in groups.items():
             members.sort(key=lambda block: block.name)
             self.stacks[members[0].name] = Stack(kind, width, tuple(members))
+        self.vectors = {name for name, stack in self.stacks.items() if stack.kind == "vector"}
 
     def gather(self, leaves: Named) -> Named:
         """From parameters by name to each stack's matrices."""
@@ -85,30 +88,25 @@ class Stacks:
                 block.put(leaves, part)
         return leaves
 
-    def sums(self, statistics: Statistics) -> Statistics:
-        """Each stack's statistics, as those of one Kronecker block."""
+    def factors(self, statistics: Statistics) -> dict[str, Kronecker]:
+        """Each stack's factors."""
 
-        def of_vector(block: Block) -> Named:
-            shape, dtype = (1, block.weight.shape[2]), self.params[block.weight.name].dtype
-            known = block.name in self.layout.diagonals
-            g = statistics[block.name]["diagonal"] if known else jnp.zeros(shape, dtype)
-            return {"g": g.reshape(shape)}
+        def diagonal(place: Place) -> Array:
+            shape, dtype = (1, place.weight.shape[2]), self.params[place.weight.name].dtype
+            if place.name not in self.layout.diagonals:
+                return jnp.zeros(shape, dtype)
+            return Diagonal.load(statistics[place.name]).diagonal.reshape(shape)
 
-        def of_stack(stack: Stack) -> Named:
-            if stack.kind != "vector":
-                return _concatenate([statistics[block.name] for block in stack.members])
-            g = _concatenate([of_vector(block) for block in stack.members])["g"]
-            return {"a": jnp.ones((len(g), 1), g.dtype), "rows": jnp.ones(len(g), g.dtype), "g": g}
+        def of_stack(stack: Stack) -> Kronecker:
+            if stack.kind == "vector":
+                g = jnp.concatenate([diagonal(place) for place in stack.members])
+                return Kronecker(jnp.ones((len(g), 1), g.dtype), g)
+            parts = [statistics[place.name] for place in stack.members]
+            return Kronecker.load(jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
 
         return {name: of_stack(stack) for name, stack in self.stacks.items()}
 
-    def factors(self, statistics: Statistics) -> Statistics:
-        """Each stack's `"a"` and `"g"`."""
-        return {
-            name: dict(zip("ag", kronecker_factors(sums), strict=True))
-            for name, sums in self.sums(statistics).items()
-        }
 
-
-def _concatenate(parts: list[Named]) -> trees.PyTree:
-    return jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
+def inner(x: Named, y: Named) -> Array:
+    """The inner product of two vectors."""
+    return jnp.asarray(sum(jnp.sum(x[name] * y[name]) for name in x))

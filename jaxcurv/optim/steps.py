@@ -1,4 +1,4 @@
-"""How far `kfac` goes along the natural gradient.
+"""The step rule: how far `kfac` goes along the natural gradient.
 
 Two bounds shorten the Newton step. The norm constraint limits how much the model's predictions
 change, but it holds only while the model is linear in the step: a layer whose curvature is still
@@ -15,10 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcurv import linalg
-from jaxcurv.optim import curvature, settings
-from jaxcurv.optim.curvature import Curvature
-from jaxcurv.optim.stacks import Named, Stack, Stacks
+from jaxcurv._core import checks, linalg
+from jaxcurv._matrices.sums import Statistics
+from jaxcurv.optim.stacks import Named, Stack, Stacks, inner
 
 MOMENTUM = 0.8
 # The chosen norm constraint, as a share of the loss, and the chosen trust radius.
@@ -62,11 +61,11 @@ class StepControl:
     norm_constraint: Any
 
     def __post_init__(self) -> None:
-        settings.check("learning_rate", self.learning_rate, settings.NON_NEGATIVE, schedule=True)
-        settings.check("schedule", self.schedule, settings.NON_NEGATIVE, schedule=True)
-        settings.check("momentum", self.momentum, settings.FRACTION)
-        settings.check("trust_radius", self.trust_radius, settings.LIMIT, schedule=True)
-        settings.check("norm_constraint", self.norm_constraint, settings.LIMIT, schedule=True)
+        checks.check("learning_rate", self.learning_rate, checks.NON_NEGATIVE, schedule=True)
+        checks.check("schedule", self.schedule, checks.NON_NEGATIVE, schedule=True)
+        checks.check("momentum", self.momentum, checks.FRACTION)
+        checks.check("trust_radius", self.trust_radius, checks.LIMIT, schedule=True)
+        checks.check("norm_constraint", self.norm_constraint, checks.LIMIT, schedule=True)
 
     @property
     def beta(self) -> Any:
@@ -92,7 +91,7 @@ class StepControl:
         """The stacked step and its learning rate, for the `direction` `F⁻¹u` of `size` `uᵀF⁻¹u`."""
         rate, *limits = self._bounds(size, count, feedback)
         steps = self._shorten(stacks, direction, stacks.gather(weights), *limits)
-        share = jnp.asarray(1 if self.schedule is None else settings.at_step(self.schedule, count))
+        share = jnp.asarray(1 if self.schedule is None else checks.at_step(self.schedule, count))
         return {name: share.astype(x.dtype) * x for name, x in steps.items()}, share * rate
 
     def _bounds(self, size: Array, count: Array, feedback: Feedback) -> tuple[Any, Any, Any]:
@@ -111,11 +110,11 @@ class StepControl:
             bound = jnp.where(known, LOSS_SHARE * scale * (feedback.gain * settled) ** 2, jnp.inf)
             radius = jnp.where(known, RADIUS, CAUTIOUS_RADIUS) * feedback.gain * reach
         else:
-            rate, bound, radius = settings.at_step(self.learning_rate, count), jnp.inf, WIDE_RADIUS
+            rate, bound, radius = checks.at_step(self.learning_rate, count), jnp.inf, WIDE_RADIUS
         if self.norm_constraint is not None:
-            bound = settings.at_step(self.norm_constraint, count)
+            bound = checks.at_step(self.norm_constraint, count)
         if self.trust_radius is not None:
-            radius = settings.at_step(self.trust_radius, count)
+            radius = checks.at_step(self.trust_radius, count)
         allowed = jnp.minimum(rate, jnp.sqrt(linalg.ratio(bound, size, jnp.inf)))
         return allowed if self.learning_rate is None else rate, allowed, radius
 
@@ -163,11 +162,11 @@ class StepControl:
         return ratio, Feedback(scale, jnp.maximum(abs(before), old.recent_loss / 4), gain)
 
 
-def predicted_change(stacks: Stacks, state: Curvature, grads: Named, step: Named) -> Array:
+def predicted_change(stacks: Stacks, statistics: Statistics, grads: Named, step: Named) -> Array:
     """`gᵀΔ + ΔᵀFΔ / 2` for the step `Δ`."""
     grads, step = stacks.gather(grads), stacks.gather(step)
-    bent = curvature.multiply(stacks.factors(state.statistics), step)
-    return curvature.inner(step, {name: grads[name] + x / 2 for name, x in bent.items()})
+    bent = {name: x.multiply(step[name]) for name, x in stacks.factors(statistics).items()}
+    return inner(step, {name: grads[name] + x / 2 for name, x in bent.items()})
 
 
 def _norm(matrices: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Pytrees, linear algebra, devices and checks: what knows nothing of curvature."""

@@ -1,0 +1,68 @@
+"""Checks of the options that users give, made when they give them."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+_RANGES: dict[str, Callable[[float], bool]] = {
+    "a finite number, zero or more": lambda x: 0 <= x < math.inf,
+    "a number, zero or more": lambda x: x >= 0,
+    "a number from 0 up to but not including 1": lambda x: 0 <= x < 1,
+    "an integer of at least 1": lambda x: 1 <= x < 2**31 and x == int(x),
+}
+NON_NEGATIVE, LIMIT, FRACTION, PERIOD = _RANGES
+
+
+def check(
+    name: str, value: Any, wanted: str, optional: bool = True, schedule: bool = False
+) -> None:
+    """Raises unless `value` is in the range `wanted`. A schedule's first value stands for it."""
+    if value is None and optional:
+        return
+    number = value(jnp.zeros((), jnp.int32)) if schedule and callable(value) else value
+    # `optax.inject_hyperparams` builds the optimizer again in each step, from traced numbers.
+    if isinstance(number, jax.core.Tracer) and not number.shape:
+        return
+    real = isinstance(number, int | float | np.number | np.ndarray | jax.Array)
+    if (
+        not real
+        or isinstance(number, bool)
+        or np.shape(number)
+        or not _RANGES[wanted](float(number))
+    ):
+        found = (
+            f"{name}={value!r}"
+            if number is value
+            else f"{name}, a schedule that starts at {number},"
+        )
+        raise ValueError(f"{found} is out of range. Pass {wanted}.")
+
+
+def positive_integer(name: str, value: Any) -> int:
+    """`value` as an `int`, or an error about the option `name`."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(
+            f"{name} fixes shapes, so it cannot be traced. With optax.inject_hyperparams, list it "
+            "in static_args."
+        )
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"{name}={value!r} is out of range. Pass an integer of at least 1.")
+    return operator.index(value)
+
+
+def choice(name: str, value: Any, known: tuple[str, str]) -> str:
+    """`value` in lower case, or an error about the option `name`."""
+    if not isinstance(value, str) or value.lower() not in known:
+        raise ValueError(f'{name}={value!r} is not known. Use "{known[0]}" or "{known[1]}".')
+    return value.lower()
+
+
+def at_step(value: Any, count: Array) -> Any:
+    """A number, or a schedule's value after `count` steps."""
+    return value(count) if callable(value) else value

@@ -1,0 +1,44 @@
+"""Meshes with explicit axes, under which JAX wants to be told how each result is sharded.
+
+The model itself runs as its author sharded it. The algebra around it, which reshapes freely and
+sums over sharded rows, is left to the compiler. Without such a mesh, nothing here has any effect.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jaxcurv._core.trees import PyTree
+
+
+def explicit_mesh(*types: Any) -> AbstractMesh | None:
+    """The mesh of values of these types, or else the current one, if it has explicit axes."""
+    meshes = [*(x.sharding.mesh for x in types), jax.sharding.get_abstract_mesh()]
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def replicated(f: Callable, like: PyTree = None) -> Callable:
+    """`f`, sharded by the compiler, with results that are replicated or else sharded as `like`.
+
+    `f` must take every sharded array that it needs as an argument, instead of closing over it.
+    """
+
+    def call(*args: Any) -> Any:
+        mesh = explicit_mesh(*map(jax.typeof, jax.tree.leaves(args)))
+        if mesh is None:
+            return f(*args)
+        specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like)
+        shardings = jax.tree.map(
+            lambda spec: NamedSharding(mesh, spec), PartitionSpec() if like is None else specs
+        )
+        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+
+    return call
+
+
+def sharded_like(x: Array, type: Any) -> Array:
+    """`x`, sharded as values of this type are."""
+    return jax.sharding.reshard(x, type.sharding) if type.sharding.mesh.explicit_axes else x

@@ -1,0 +1,140 @@
+"""Names of leaves, and functions of pytrees that hold more than floating-point arrays."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+PyTree = Any
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    """Maps each leaf's slash-joined path to the leaf, in flattening order."""
+    named = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        # Flax NNX wraps arrays in variables at `init`, and passes them bare at `update`.
+        if len(path) > 1 and path[-1] == jax.tree_util.GetAttrKey("value"):
+            path = path[:-1]
+        name = jax.tree_util.keystr(path, simple=True, separator="/") or "params"
+        if name in named:
+            raise ValueError(f"Two leaves share the name {name!r}. Rename one of them.")
+        named[name] = leaf
+    return named
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether `leaf` is an array or stands for one."""
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def is_inexact(leaf: Any) -> bool:
+    """Whether JAX can differentiate with respect to `leaf`."""
+    if is_array(leaf):
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return isinstance(leaf, float | complex)
+
+
+def select(tree: PyTree, keep: Callable[[Any], bool]) -> tuple[list, Callable[[Sequence], PyTree]]:
+    """Returns the leaves that `keep` accepts, and a function that puts others in their place."""
+    leaves, structure = jax.tree.flatten(tree)
+    places = [i for i, leaf in enumerate(leaves) if keep(leaf)]
+
+    def replace(values: Sequence) -> PyTree:
+        new = dict(zip(places, values, strict=True))
+        return jax.tree.unflatten(structure, [new.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    return [leaves[i] for i in places], replace
+
+
+def fill(like: PyTree, values: Sequence[Array]) -> PyTree:
+    """Puts `values` at the floating-point leaves of `like`, and zeros at its other arrays."""
+    blank = jax.tree.map(lambda x: jnp.zeros_like(x) if _is_discrete(x) else x, like)
+    return select(blank, is_inexact)[1](values)
+
+
+def _is_discrete(leaf: Any) -> bool:
+    return (is_array(leaf) or isinstance(leaf, int)) and not is_inexact(leaf)
+
+
+def keep_unless(condition: Array, new: PyTree, old: PyTree) -> PyTree:
+    """`new`, in the dtypes of `old`, if `condition` holds, and otherwise `old`."""
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y).astype(y.dtype), new, old)
+
+
+def matching_leaves(tree: PyTree, shapes: dict[str, tuple], what: str, like: str) -> dict[str, Any]:
+    """Returns the named leaves of `tree`, called `what`, once they prove to have `shapes`."""
+    leaves = named_leaves(tree)
+    faults = [f"{name} is missing" for name in shapes if name not in leaves]
+    for name, leaf in leaves.items():
+        if name not in shapes:
+            faults.append(f"{name} is not expected")
+        elif np.shape(leaf) != shapes[name]:
+            faults.append(f"{name} has shape {np.shape(leaf)}, not {shapes[name]}")
+    if faults:
+        raise ValueError(
+            f"{what} does not match {like}:{listing(faults)}"
+            f"Pass a pytree with the structure and shapes of {like}."
+        )
+    return {name: leaves[name] for name in shapes}
+
+
+def shapes_of(tree: PyTree) -> dict[str, tuple]:
+    """Maps each leaf's name to its shape."""
+    return {name: np.shape(leaf) for name, leaf in named_leaves(tree).items()}
+
+
+def listing(lines: Sequence[str]) -> str:
+    """Indents `lines`, to stand between the cause and the remedy of an error."""
+    return "\n" + "".join(f"  {line}\n" for line in lines)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    key: Any
+    value: Any = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, value: Any) -> "_Static":
+        try:
+            hash(value)
+        except TypeError:
+            # It may have changed since it was last seen, so it must match no compiled program.
+            return cls(object(), value)
+        return cls((type(value), value), value)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    """A pytree's arrays, with its other leaves (functions, flags) made static, to cross `jit`."""
+
+    arrays: list
+    structure: Any = dataclasses.field(metadata={"static": True})
+    others: tuple[_Static | None, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "Bundle":
+        leaves, structure = jax.tree.flatten(tree)
+        others = tuple(None if is_array(x) else _Static.of(x) for x in leaves)
+        return cls([x for x in leaves if is_array(x)], structure, others)
+
+    def open(self) -> PyTree:
+        """The pytree again."""
+        arrays = iter(self.arrays)
+        return self.structure.unflatten([x.value if x else next(arrays) for x in self.others])
+
+
+def jit_arrays(f: Callable) -> Callable:
+    """Like `jax.jit`, but leaves that are not arrays, such as flags, stay Python values."""
+
+    def compiled(bundle: Bundle) -> Any:
+        args, kwargs = bundle.open()
+        return f(*args, **kwargs)
+
+    jitted = jax.jit(compiled)
+    return functools.wraps(f)(lambda *args, **kwargs: jitted(Bundle.of((args, kwargs))))

@@ -1,0 +1,1 @@
+"""Estimate: backward passes through the tapped model, and the sums that they give."""

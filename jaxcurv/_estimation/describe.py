@@ -1,0 +1,82 @@
+"""The table of what each parameter gets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxcurv._core import trees
+from jaxcurv._core.trees import PyTree
+from jaxcurv._estimation.options import Options
+from jaxcurv._estimation.passes import outline
+from jaxcurv._layers.plan import Plan
+from jaxcurv._matrices.display import Table, factor_shapes, memory
+from jaxcurv._matrices.layout import Place
+
+
+def describe(loss_fn: Callable, params: PyTree, *args: Any, **options: Any) -> Table:
+    """Tells which block each parameter gets, by tracing `loss_fn` without computing it.
+
+    `params` and `args` may hold `jax.ShapeDtypeStruct`s. `options` are those of `fisher_estimator`,
+    except that unused parameters are listed by default. The table prints in a terminal and displays
+    in a notebook, and its `rows` are dictionaries of text.
+
+    >>> import jax.numpy as jnp, jaxcurv
+    >>> def loss_fn(p, x):
+    ...     return jaxcurv.losses.l2_loss((x @ p["w"] + p["b"]) @ jnp.sin(p["v"])).mean()
+    >>> params = {"w": jnp.ones((4, 3)), "b": jnp.ones(3), "v": jnp.ones((3, 2))}
+    >>> jaxcurv.describe(loss_fn, params, jnp.ones((8, 4)))
+    parameter  shape   block            factors    memory  reason
+    b          (3,)    Kronecker, in w
+    v          (3, 2)  diagonal         diag 6     24 B    it passes through `sin`, not a layer
+    w          (4, 3)  Kronecker dense  5×5 ⊗ 3×3  140 B
+    164 B in all; max_factor_size=4097
+    """
+    options.pop("compute_params_stats", None)
+    settings = Options(loss_fn, **{"allow_unused": True, **options})
+    plan = settings.plan(params, args)
+    blocks = outline(settings, plan)
+    reasons = plan.fallbacks(settings.max_factor_size)
+    rows = []
+    for name, leaf in trees.named_leaves(params).items():
+        own = [block for block in plan.layout.blocks if block.weight.name == name]
+        stored = [blocks[block.name] for block in own] or ([blocks[name]] if name in blocks else [])
+        notes = [reasons.get(name), *_notes(plan, name, own)]
+        rows.append(
+            {
+                "parameter": name,
+                "shape": str(getattr(leaf, "shape", ())),
+                "block": _kind(plan, name, own),
+                "factors": ", ".join(map(factor_shapes, stored)),
+                "memory": memory(jax.tree.leaves(stored)) if stored else "",
+                "reason": "; ".join(filter(None, notes)),
+            }
+        )
+    total = memory(jax.tree.leaves(blocks))
+    return Table(f"{total} in all; max_factor_size={settings.max_factor_size}", rows)
+
+
+def _kind(plan: Plan, name: str, own: list[Place]) -> str:
+    if own:
+        uses = [use for block in own for term in plan.kronecker[block] for use in term]
+        return "Kronecker " + " + ".join(sorted({use.kind for use in uses}))
+    hosts = [block.name for block in plan.layout.blocks if block.bias and block.bias.name == name]
+    if hosts:
+        return "Kronecker, in " + ", ".join(hosts)
+    return "diagonal" if name in plan.layout.diagonals else "none"
+
+
+def _notes(plan: Plan, name: str, own: list[Place]) -> list[str]:
+    if _kind(plan, name, own) == "none":
+        if name not in plan.model.params:
+            return ["it is not floating point"]
+        if name not in plan.names:
+            return ["wrt leaves it out"]
+        return ["no marked loss depends on it" if name in plan.unused else "no gradient reaches it"]
+    uses = [use for block in own for term in plan.kronecker[block] for use in term]
+    notes = []
+    if any(map(plan.unmatched, own)):
+        notes.append("its rows cannot be matched to examples; any that they share add noise to G")
+    if any(plan.uses.entered.intersection(use.tap.op.ancestors) for use in uses):
+        notes.append("the custom rule around it is taken to be the derivative of its function")
+    return notes

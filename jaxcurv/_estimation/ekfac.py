@@ -1,0 +1,125 @@
+"""Kronecker eigenbases with corrected eigenvalues (EKFAC; George et al., 2018)."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcurv._core import linalg, replicas, trees
+from jaxcurv._core.sharding import replicated
+from jaxcurv._core.trees import Bundle, PyTree
+from jaxcurv._estimation import modes
+from jaxcurv._estimation.dataset import find_dataset
+from jaxcurv._estimation.estimator import as_arrays, estimate_batch, own_params
+from jaxcurv._estimation.options import Options
+from jaxcurv._estimation.passes import Passes, sum_over
+from jaxcurv._layers.linear import indices
+from jaxcurv._layers.plan import Terms
+from jaxcurv._matrices.blocks import Eigen
+from jaxcurv._matrices.factors import Eigenfactors, Factors
+from jaxcurv._matrices.sums import Statistics
+from jaxcurv._tracing.channels_last import channels_last
+
+
+def ekfac(
+    loss_fn: Callable,
+    params: PyTree,
+    *args: Any,
+    mode: str = "exact",
+    key: Array | None = None,
+    **options: Any,
+) -> Eigenfactors:
+    """K-FAC's eigenvectors, each with the curvature that `fisher` has along it.
+
+    Unless examples interact, as through batch norm, no matrix with those eigenvectors is closer to
+    the Fisher in the Frobenius norm, and it has the Fisher's trace. It takes two passes over
+    `args`, which is a batch or one `Dataset`. `mode`, `key` and
+    `options` are those of `fisher_estimator`.
+
+    >>> import jax.numpy as jnp, jaxcurv
+    >>> def loss_fn(w, x):
+    ...     return jaxcurv.losses.l2_loss(x @ w).mean()
+    >>> x = jnp.array([[2.0, 0.0], [0.0, 4.0]])
+    >>> jaxcurv.ekfac(loss_fn, jnp.ones(2), x).eigenvalues().round(3).tolist()
+    [2.0, 8.0]
+    """
+    checked = Options(loss_fn, mode, **options)
+    modes.check_key(checked.kind, key)
+    problem, key = Bundle.of((checked, as_arrays(params))), key if checked.kind.random else None
+    data = find_dataset(args, checked.axis_name)
+
+    def run(f: Callable, *more: Any) -> Any:
+        return data.pool(f, problem, *more, key=key) if data else f(problem, *more, *args, key=key)
+
+    factors = run(_factors).eigh()
+    values = run(_eigenvalues, factors.blocks)
+    blocks = {name: block | values.get(name, {}) for name, block in factors.blocks.items()}
+    return Eigenfactors(blocks, factors.layout, factors.space)
+
+
+@trees.jit_arrays
+def _factors(problem: Bundle, *args: Any, key: Array | None = None) -> Factors:
+    options, params = problem.open()
+    return estimate_batch(options, False, params, args, key).factors
+
+
+@trees.jit_arrays
+def _eigenvalues(problem: Bundle, bases: Statistics, *args: Any, key: Array | None = None) -> dict:
+    options, params = problem.open()
+    plan = options.plan(own_params(params, options.axis_name), args)
+    passes = Passes(options, plan, key, by_example=True)
+
+    @channels_last
+    def one_pass(index: Array) -> Statistics:
+        sinks = passes.pull_back(passes.seeds(index))[1]
+
+        def values(terms: Terms, basis: Eigen) -> dict[str, Array]:
+            caught = [sinks[use.tap] for use in terms.direct + terms.transposed]
+            return {
+                Eigen.KEY: replicated(functools.partial(_squares, passes, terms))(basis, caught)
+            }
+
+        return {
+            b.name: values(terms, Eigen.load(bases[b.name])) for b, terms in plan.kronecker.items()
+        }
+
+    return replicas.pmean(sum_over(passes.count, one_pass), options.axis_name)
+
+
+def _squares(passes: Passes, terms: Terms, basis: Eigen, caught: list) -> Array:
+    """The examples' gradients of one block, rotated into its eigenbasis, squared and summed."""
+    uses, (_, inputs, outputs) = terms.direct + terms.transposed, basis.shape
+    rows = [passes.by_example(use, x) for use, x in zip(uses, caught, strict=True)]
+
+    def sides(example: Any) -> tuple[Array, Array]:
+        """The rows of all uses, along the block's inputs and along its outputs."""
+        lefts, rights = [], []
+        for use, own in zip(uses, jax.tree.map(lambda x: x[example], rows), strict=True):
+            a, g = own.a, own.g
+            if use.tap.lookup:
+                a = jax.nn.one_hot(indices(own), use.tap.width, dtype=g.dtype)
+            left, right = (g, a) if use in terms.transposed else (a, g)
+            lefts.append(jnp.pad(left, [(0, 0), (0, 0), (0, inputs - left.shape[-1])]))
+            rights.append(right)
+        return jnp.concatenate(lefts), jnp.concatenate(rights)
+
+    def rotated(example: Any) -> list[Array]:
+        pairs = zip(sides(example), (basis.basis_a, basis.basis_g), strict=True)
+        return [x if q.ndim == 2 else linalg.einsum("rsi,sij->rsj", x, q) for x, q in pairs]
+
+    outer = functools.partial(linalg.einsum, "rsi,rso->sio")
+    examples, count = len(rows[0].g), sum(x.g.shape[1] for x in rows)
+    if count == 1:
+        return outer(*(x[:, 0] ** 2 for x in jax.vmap(rotated)(jnp.arange(examples))))
+
+    def square(example: Array) -> Array:
+        # Few rows are cheaper to rotate than their gradient; many are not.
+        if count < min(inputs, outputs):
+            return outer(*rotated(example)) ** 2
+        gradient = outer(*sides(example))
+        return basis.rotate(gradient) ** 2
+
+    return sum_over(examples, square)

@@ -1,0 +1,135 @@
+"""The transform from a loss function to its Kronecker factors."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jaxcurv._core import replicas, trees
+from jaxcurv._core.replicas import AxisName
+from jaxcurv._core.trees import PyTree
+from jaxcurv._estimation.options import MAX_FACTOR_SIZE, Options
+from jaxcurv._estimation.passes import Passes
+from jaxcurv._matrices.base import Space
+from jaxcurv._matrices.factors import Factors
+from jaxcurv._tracing.model import check_total
+
+
+class Estimate(NamedTuple):
+    """What an estimator returns. `aux` and `params_stats` are `None` unless they were asked for."""
+
+    loss: Array
+    aux: Any
+    grads: PyTree
+    factors: Factors
+    params_stats: PyTree
+
+
+def own_params(params: PyTree, axis_name: AxisName) -> PyTree:
+    """`params` as this replica's own, so that their cotangents are too."""
+    replicas.check_bound(axis_name)
+    floats, with_floats = trees.select(params, trees.is_inexact)
+    return with_floats(replicas.vary(floats, axis_name))
+
+
+def fisher_estimator(
+    loss_fn: Callable,
+    mode: str = "gradients",
+    has_aux: bool = False,
+    axis_name: AxisName = None,
+    sharing: str = "expand",
+    rows: str = "live",
+    num_samples: int = 1,
+    compute_params_stats: bool = False,
+    wrt: PyTree = None,
+    allow_unused: bool = False,
+    *,
+    strict: bool = False,
+    max_factor_size: int = MAX_FACTOR_SIZE,
+) -> Callable[..., Estimate]:
+    """Makes `estimate(params, *args, key=None)`, which gives a loss with its gradient and factors.
+
+    Args:
+        loss_fn: `loss_fn(params, *args)`, a scalar that depends on at least one marked loss.
+        mode: What is sent back from the model's outputs, in any letter case. "gradients" draws
+            targets from the model and "empirical" takes the data's. "curvature_prop" sends a square
+            root of the loss's Fisher times random signs, and "exact" each of its columns in turn;
+            "curvature_prop_GGN" and "exact_GGN" do so with its Hessian. Random modes need `key`.
+        has_aux: Whether `loss_fn` returns `(scalar, aux)`.
+        axis_name: The mapped axis or axes over which to average. `loss_fn` returns the replica's
+            own loss; all results but `aux` are means over the replicas.
+        sharing: "expand" makes each position, time step and use of a weight a row of its own.
+            "reduce" first averages inputs and sums cotangents within each example.
+        rows: "live" leaves rows that no cotangent reaches, such as padding, out of `A`;
+            "all" counts them.
+        num_samples: How many passes the random modes average.
+        compute_params_stats: Whether to carry `w · s` to the parameters too.
+        wrt: A mask, as `optax.masked` takes one, of the parameters that get curvature.
+        allow_unused: Whether parameters on which no marked loss depends get zero curvature, instead
+            of an error.
+        strict: Whether a fallback to a diagonal block or factor is an error.
+        max_factor_size: The size beyond which only a factor's diagonal is kept.
+
+    >>> import jax, jax.numpy as jnp, jaxcurv
+    >>> def loss_fn(params, x, y):
+    ...     logits = x @ params["w"] + params["b"]
+    ...     return jaxcurv.losses.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+    >>> params = {"w": jnp.zeros((4, 3)), "b": jnp.zeros(3)}
+    >>> estimate = jaxcurv.fisher_estimator(loss_fn)
+    >>> out = estimate(params, jnp.ones((8, 4)), jnp.zeros(8, int), key=jax.random.key(0))
+    >>> out.factors
+    block  bias  factors    memory
+    w      b     5×5 ⊗ 3×3  140 B
+    Factors: 140 B
+    """
+    options = Options(
+        loss_fn,
+        mode,
+        has_aux,
+        axis_name,
+        sharing,
+        rows,
+        num_samples,
+        wrt,
+        allow_unused,
+        strict,
+        max_factor_size,
+    )
+
+    compute = trees.jit_arrays(functools.partial(estimate_batch, options, compute_params_stats))
+
+    def estimate(params: PyTree, *args: Any, key: Array | None = None) -> Estimate:
+        loss, aux, grads, factors, stats = compute(
+            as_arrays(params), args, key if options.kind.random else None
+        )
+        return Estimate(
+            loss, aux, trees.fill(params, grads), factors, stats and trees.fill(params, stats)
+        )
+
+    return estimate
+
+
+def estimate_batch(
+    options: Options, with_stats: bool, params: PyTree, args: tuple, key: Array | None
+) -> Estimate:
+    """One batch's estimate, with lists of the floating-point leaves in place of pytrees."""
+    params = own_params(params, options.axis_name)
+    plan = options.plan(params, args)
+    passes = Passes(options, plan, key)
+    floats, with_floats = trees.select(params, trees.is_inexact)
+    (loss, aux), grads = jax.value_and_grad(
+        lambda floats: check_total(options.loss_fn(with_floats(floats), *args), options.has_aux),
+        has_aux=True,
+    )(floats)
+    stats = list(map(passes.params_stats().get, plan.model.params)) if with_stats else None
+    loss, grads, blocks, stats = replicas.pmean(
+        (loss, grads, passes.statistics(), stats), options.axis_name
+    )
+    return Estimate(loss, aux, grads, Factors(blocks, plan.layout, Space.of(params)), stats)
+
+
+def as_arrays(params: PyTree) -> PyTree:
+    """`params` with its Python floats as arrays."""
+    return jax.tree.map(lambda x: jax.numpy.asarray(x) if isinstance(x, float) else x, params)

@@ -1,0 +1,85 @@
+"""The estimator's options, which the optimizer and `describe` share, and their checks."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+
+from jaxcurv._core import checks, replicas, trees
+from jaxcurv._core.replicas import AxisName
+from jaxcurv._core.trees import PyTree
+from jaxcurv._estimation import modes
+from jaxcurv._layers.plan import Plan
+from jaxcurv._tracing.model import real_params, trace
+
+MAX_FACTOR_SIZE = 4097
+
+
+def selection(what: str, mask: PyTree, params: PyTree) -> list[str]:
+    """The names of the floating-point parameters that `mask`, called `what`, selects."""
+    names = list(real_params(params))
+    if mask is None:
+        return names
+    # As in optax, a model that is its own pytree may be callable and still be a mask.
+    is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
+    mask = mask(params) if is_function else mask
+    try:
+        flags = jax.tree.map(lambda m, x: jax.tree.map(lambda _: bool(m), x), mask, params)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{what} does not fit params. Pass a pytree of Python booleans with the structure of "
+            f"params or of a prefix of it, or a function that makes one. ({error})"
+        ) from None
+    chosen = trees.named_leaves(flags)
+    return [name for name in names if chosen[name]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Options:
+    """A loss function and how to estimate its curvature; `fisher_estimator` explains each field.
+
+    It is a pytree, so that it crosses `jit` in a `trees.Bundle` with the arrays that it may hold.
+    """
+
+    loss_fn: Callable
+    mode: str = "gradients"
+    has_aux: bool = False
+    axis_name: AxisName = None
+    sharing: str = "expand"
+    rows: str = "live"
+    num_samples: int = 1
+    wrt: PyTree = None
+    allow_unused: bool = False
+    strict: bool = False
+    max_factor_size: int = MAX_FACTOR_SIZE
+
+    def __post_init__(self) -> None:
+        if not callable(self.loss_fn):
+            raise TypeError(
+                f"loss_fn is a {type(self.loss_fn).__name__}. Pass the function "
+                "loss_fn(params, *args) as the first argument."
+            )
+        self.kind = modes.find_mode(self.mode)
+        self.sharing = checks.choice("sharing", self.sharing, ("expand", "reduce"))
+        self.rows = checks.choice("rows", self.rows, ("live", "all"))
+        self.num_samples = checks.positive_integer("num_samples", self.num_samples)
+        self.max_factor_size = checks.positive_integer("max_factor_size", self.max_factor_size)
+
+    def selected(self, params: PyTree) -> list[str]:
+        """The names of the floating-point parameters that `wrt` selects."""
+        return selection("wrt", self.wrt, params)
+
+    def plan(self, params: PyTree, args: Sequence, visible: Sequence[str] | None = None) -> Plan:
+        """Traces the loss and assigns blocks to the selected parameters among those `visible`."""
+        unbound = replicas.unbound_axes(self.axis_name)
+        model = trace(self.loss_fn, params, args, self.has_aux, unbound)
+        names = [name for name in self.selected(params) if visible is None or name in visible]
+        plan = Plan(model, names, self.allow_unused)
+        if self.strict and (reasons := plan.fallbacks(self.max_factor_size)):
+            lines = [f"{name}: {reason}" for name, reason in reasons.items()]
+            raise ValueError(
+                f"strict=True, and these parameters fall back:{trees.listing(lines)}"
+                "Rewrite those layers, leave them out with wrt, or pass strict=False."
+            )
+        return plan

@@ -1,0 +1,253 @@
+"""Sends a mode's cotangents back through the tapped model, and sums what the taps catch."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcurv._core import linalg, replicas
+from jaxcurv._core.sharding import replicated
+from jaxcurv._core.trees import PyTree
+from jaxcurv._estimation import modes
+from jaxcurv._estimation.options import Options
+from jaxcurv._estimation.taps import Tapped
+from jaxcurv._layers.linear import Linear, Rows, pick, sum_inputs, summarize, summary_outline
+from jaxcurv._layers.plan import Plan
+from jaxcurv._matrices import sums
+from jaxcurv._matrices.blocks import Diagonal
+from jaxcurv._matrices.sums import Statistics, Sums
+from jaxcurv._tracing.channels_last import channels_last
+from jaxcurv._tracing.graph import lengths
+from jaxcurv._tracing.linearity import check_linear_rules
+
+# A probed diagonal takes this many passes over separate groups of examples, at most.
+MAX_PROBES = 32
+
+
+def sum_over(count: int, f: Callable[[Any], PyTree]) -> PyTree:
+    """`f(0) + ... + f(count - 1)`, with `f` compiled once."""
+    if count == 1:
+        return f(0)
+    f = jax.jit(channels_last(f))
+    zeros = jax.tree.map(jnp.zeros_like, f(jnp.int32(0)))
+
+    def add(total: PyTree, index: Array) -> tuple[PyTree, None]:
+        return jax.tree.map(jnp.add, total, f(index)), None
+
+    return lax.scan(add, zeros, jnp.arange(count, dtype=jnp.int32))[0]
+
+
+class Passes:
+    """One forward pass of this replica's batch, ready to be pulled back."""
+
+    def __init__(
+        self, options: Options, plan: Plan, key: Array | None, by_example: bool = False
+    ) -> None:
+        self.options, self.plan, self.mode = options, plan, options.kind
+        model, axis_name = plan.model, options.axis_name
+        modes.check_marks(self.mode, model.marks)
+        modes.check_key(self.mode, key)
+        check_linear_rules(model)
+        self.count = modes.count_passes(self.mode, model.marks, options.num_samples)
+        # Batch norm cancels what all examples send alike, and a row that they share adds it up.
+        # Signs turn either into independent noise, and change nothing elsewhere.
+        shared = any(map(plan.unmatched, plan.kronecker))
+        self.signed = self.mode.exact or (shared and not self.mode.random)
+        by_example = by_example or options.sharing == "reduce"
+        self.tapped = Tapped(plan, options.max_factor_size, options.rows == "all", by_example)
+
+        def zeros(shape: tuple, dtype: Any) -> Array:
+            return replicas.vary(jnp.zeros(shape, dtype), axis_name)
+
+        def forward(params: dict, sinks: list) -> tuple[list, list]:
+            return model.outputs(params, self.tapped, zip(self.tapped.stacked, sinks, strict=True))
+
+        self.weights = lax.stop_gradient(model.weights(zeros))
+        self.outputs, self._pullback, targets = jax.vjp(
+            forward, model.param_values, self.tapped.sinks(zeros), has_aux=True
+        )
+        self.directions = modes.directions(
+            self.mode, model.marks, self.outputs, targets, key, replicas.replica_index(axis_name)
+        )
+
+    def pull_back(self, seeds: list[Array]) -> tuple[dict[str, Array], dict]:
+        """The cotangents of the parameters, and of each use's sink."""
+        pairs = zip(seeds, self.outputs, strict=True)
+        params, sinks = self._pullback([jnp.zeros_like(y) + x.astype(y.dtype) for x, y in pairs])
+        return params, dict(zip(self.tapped.stacked, sinks, strict=True))
+
+    def per_example(self, values: Callable[[int, Array], Array], seeds: list[Array]) -> list[Array]:
+        """`seeds` times `values(mark's number, examples' numbers over all replicas)`."""
+        replica = replicas.replica_index(self.options.axis_name)
+        scaled = []
+        for number, (mark, seed) in enumerate(zip(self.plan.model.marks, seeds, strict=True)):
+            examples = replica * mark.examples + jnp.arange(mark.examples)
+            scaled.append(seed * modes.along_examples(mark, values(number, examples), seed.ndim))
+        return scaled
+
+    def seeds(self, index: Any) -> list[Array]:
+        """`√w · s` of one pass, scaled so that the passes' outer products add."""
+        share = 1 / math.sqrt(self.count) if self.mode.random else 1
+        pairs = zip(self.weights, self.directions(index), strict=True)
+        seeds = [modes.weigh(share * modes.root_weight(w), s) for w, s in pairs]
+        return self.per_example(_signs, seeds) if self.signed else seeds
+
+    def params_stats(self) -> dict[str, Array]:
+        """`w · s`, over all passes, carried to the parameters."""
+        share = 1 / self.count if self.mode.random else 1
+        pairs = zip(self.weights, sum_over(self.count, self.directions), strict=True)
+        return self.pull_back([modes.weigh(w, share * s) for w, s in pairs])[0]
+
+    def statistics(self) -> Statistics:
+        """This replica's sums, for every block."""
+
+        def one_pass(index: Any) -> Statistics:
+            seeds = self.seeds(index)
+            params, sinks = self.pull_back(seeds)
+            return self._blocks(sinks) | self.diagonals(seeds, params, sinks)
+
+        if self.count == 1:
+            return one_pass(0)
+
+        def without_inputs(index: Array) -> tuple[Statistics, list[Array]]:
+            own = sums.of_cotangents(one_pass(index))
+            mix = jax.random.normal(jax.random.fold_in(jax.random.key(0), index), (), jnp.float32)
+            return own, [mix * seed for seed in self.seeds(index)]
+
+        # A random mixture of the passes reaches exactly the rows that any one of them does.
+        totals, mixture = sum_over(self.count, without_inputs)
+        return sums.replace(totals, sums.of_inputs(self._blocks(self.pull_back(mixture)[1])))
+
+    def _blocks(self, sinks: dict) -> Statistics:
+        return {
+            place.name: sums.store(*(self._term(uses, sinks) for uses in terms if uses))
+            for place, terms in self.plan.kronecker.items()
+        }
+
+    def _term(self, uses: list[Linear], sinks: dict) -> Sums:
+        combine = self._reduce if self.options.sharing == "reduce" else self._expand
+        return replicated(functools.partial(combine, uses))([sinks[use.tap] for use in uses])
+
+    def _expand(self, uses: list[Linear], caught: list) -> Sums:
+        parts = []
+        for use, own in zip(uses, caught, strict=True):
+            if isinstance(own, Rows):
+                rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), _by_step(use, own))
+                parts.append(summarize(use.tap, rows, self.options.max_factor_size))
+            else:
+                flat = (x.reshape(-1, *x.shape[len(use.tap.scans) + 1 :]) for x in own)
+                parts.append(Sums(*(pick(x, use.picks, 0) for x in flat)))
+        return jax.tree.map(lambda *x: functools.reduce(linalg.add, x), *parts)
+
+    def _reduce(self, uses: list[Linear], caught: list[Rows]) -> Sums:
+        totals = []
+        for use, rows in zip(uses, caught, strict=True):
+            rows = self.by_example(use, rows)
+            a = jax.vmap(functools.partial(sum_inputs, use.tap))(rows)
+            totals.append((a, rows.g.sum(1), rows.live.sum(1)))
+        a, g, count = (functools.reduce(jnp.add, parts) for parts in zip(*totals, strict=True))
+        cap, lookup = self.options.max_factor_size, all(use.tap.lookup for use in uses)
+        return Sums(
+            linalg.gram(linalg.ratio(a, count), a.shape[-1] <= cap and not lookup),
+            jnp.sum(count > 0, (0, 2), dtype=g.dtype),
+            linalg.gram(g, g.shape[-1] <= cap),
+        )
+
+    def by_example(self, use: Linear, rows: Rows) -> Rows:
+        """A use's rows as `(examples, rows of one example, stack, features)`."""
+        place = self.plan.row_examples(use)
+        if place is None:
+            raise ValueError(
+                f"The rows that {use.region.name} multiplies cannot be matched to examples, as "
+                'sharing="reduce" and corrected eigenvalues need. Use plain factors with '
+                'sharing="expand", or leave it out with wrt.'
+            )
+
+        def regroup(x: Array) -> Array:
+            x = x.reshape(-1, place.number, place.inner, *x.shape[2:]).swapaxes(0, 1)
+            x = x.reshape(place.number, -1, *x.shape[3:])
+            return jnp.pad(x, [(0, self.plan.examples - place.number), *[(0, 0)] * 3])
+
+        return jax.tree.map(regroup, _by_step(use, rows))
+
+    def diagonals(self, seeds: list[Array], params: dict[str, Array], sinks: dict) -> Statistics:
+        """One pass's share of each diagonal block: the examples' gradients, squared."""
+        diagonals = self._probe(seeds, params) if self.plan.probed else {}
+        for name, uses in self.plan.elementwise.items():
+            node = self.plan.model.params[name]
+
+            def squares(caught: list[Array], uses: list = uses, size: int = node.size) -> Array:
+                pairs = zip(uses, caught, strict=True)
+                return jnp.sum(sum(use.scatter(x, size) for use, x in pairs) ** 2, 0)
+
+            caught = [sinks[use].astype(self.tapped.dtype(name)) for use in uses]
+            diagonals[name] = replicated(squares)(caught).reshape(node.shape)
+        return {name: Diagonal(x).store() for name, x in diagonals.items()}
+
+    def _probe(self, seeds: list[Array], params: dict[str, Array]) -> dict[str, Array]:
+        """Squares of gradients summed over examples, whose cross terms vanish on average."""
+        axis_name = self.options.axis_name
+        num_replicas = replicas.replica_count(axis_name)
+
+        def square(params: dict[str, Array]) -> dict[str, Array]:
+            probed = {
+                name: params[name].astype(self.tapped.dtype(name)) for name in self.plan.probed
+            }
+            # Squaring the sum over replicas gives what one device would, on the whole batch.
+            return {k: num_replicas * x**2 for k, x in replicas.pmean(probed, axis_name).items()}
+
+        if self.mode.random:
+            return square(params)
+        groups = min(self.plan.examples * num_replicas, MAX_PROBES)
+        signed = seeds if self.signed else self.per_example(_signs, seeds)
+
+        def probe(group: Array) -> dict[str, Array]:
+            return square(
+                self.pull_back(self.per_example(lambda _, i: i % groups == group, signed))[0]
+            )
+
+        return sum_over(groups, probe)
+
+
+def _signs(number: int, examples: Array) -> Array:
+    """The same for every mark, so that the losses of one example keep their cross terms."""
+    return modes.signs(0, examples)
+
+
+def _by_step(use: Linear, rows: Rows) -> Rows:
+    """From `(*scans, rows, stack, features)` to `(steps, rows, the block's stack, features)`."""
+    scans = use.tap.op.scans
+    stacking = [i for i, scan in enumerate(scans) if scan in use.tap.scans]
+    repeating = [i for i in range(len(scans)) if i not in stacking]
+    steps = math.prod(lengths(scans[i] for i in repeating))
+
+    def rearrange(x: Array) -> Array:
+        x = x.transpose(*repeating, x.ndim - 3, *stacking, x.ndim - 2, x.ndim - 1)
+        return pick(x.reshape(steps, x.shape[len(repeating)], -1, x.shape[-1]), use.picks, 2)
+
+    return jax.tree.map(rearrange, rows)
+
+
+def outline(options: Options, plan: Plan) -> Statistics:
+    """The shapes and dtypes of the statistics, without tracing a backward pass."""
+
+    def dtype(name: str) -> jnp.dtype:
+        return linalg.statistics_dtype(plan.model.params[name].aval.dtype)
+
+    def term(uses: list[Linear]) -> Sums:
+        region, lookup = uses[0].region, all(use.tap.lookup for use in uses)
+        cap = options.max_factor_size
+        return summary_outline(uses[0].tap, cap, lookup, region.shape[0], dtype(region.name))
+
+    blocks = {
+        place.name: sums.store(*(term(uses) for uses in terms if uses))
+        for place, terms in plan.kronecker.items()
+    }
+    for name in plan.layout.diagonals:
+        diagonal: Any = jax.ShapeDtypeStruct(plan.model.params[name].shape, dtype(name))
+        blocks[name] = Diagonal(diagonal).store()
+    return blocks

@@ -1,0 +1,1 @@
+"""Find layers: how each parameter is used, and which block follows from that."""

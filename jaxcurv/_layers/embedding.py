@@ -1,0 +1,90 @@
+"""A parameter that is a table: its input rows are one-hot, so `A` is diagonal."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcurv._layers.linear import Linear, Unsupported, linear_use
+from jaxcurv._tracing.graph import Op, lengths
+from jaxcurv._tracing.views import View, outer_sum
+
+
+def embedding(op: Op, index: int, view: View, size: int) -> Linear:
+    """Rows picked by `gather` or `dynamic_slice`. The axis that is taken whole holds features."""
+    shape, sizes = op.inputs[0].shape, op.params["slice_sizes"]
+    kept, result_axes = list(range(len(shape))), list(range(len(shape)))
+    if op.name == "gather":
+        numbers = op.params["dimension_numbers"]
+        dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+        kept, result_axes = [i for i in kept if i not in dropped], numbers.offset_dims
+    whole = [axis for axis in view.varying if axis in kept and sizes[axis] == shape[axis]]
+    whole = whole or [axis for axis in kept if shape[axis] == 1]
+    if not whole:
+        raise Unsupported(f"`{op.name}` picks something other than rows from it")
+    if len(whole) > 1 and view.rank > 2:
+        raise Unsupported(f"`{op.name}` picks whole matrices from it, by an index that is traced")
+    feature = whole[-1]
+
+    offsets = view.offsets([axis for axis in range(len(shape)) if axis != feature])
+    vocabulary, ids = np.unique(offsets, return_inverse=True)
+    ids = np.where(np.isnan(offsets), -1, ids).astype(np.int32)
+    ids = ids.reshape([1 if axis == feature else n for axis, n in enumerate(shape)])
+    narrow = tuple(1 if axis == feature else n for axis, n in enumerate(sizes))
+
+    def look_up(args: list) -> Array:
+        # The same operation on the rows' numbers tells which rows it takes, out of bounds too.
+        if op.name == "dynamic_slice":
+            return lax.dynamic_slice(jnp.asarray(ids), args[1:], narrow)
+        mode = op.params["mode"]
+        return lax.gather(jnp.asarray(ids), args[1], numbers, narrow, mode=mode, fill_value=-1)
+
+    result_axis = result_axes[kept.index(feature)]
+    return _table(op, index, view, size, vocabulary, view.axes[feature], result_axis, look_up)
+
+
+def positions(op: Op, index: int, view: View, shape: tuple[int, ...]) -> Linear | None:
+    """A table that is added to the activations, a row at each position; `None` if it is not one.
+
+    The block covers the whole table, so that it does not depend on the sequence's length.
+    """
+    width, size = shape[-1], math.prod(shape)
+    features = [i for i, x in enumerate(view.axes) if np.array_equal(x, np.arange(width))]
+    if width == 1 or not features:
+        return None
+    feature = features[-1]
+    axes = [np.zeros(1) if i == feature else x for i, x in enumerate(view.axes)]
+    ids = (view.base + outer_sum(axes).reshape([len(x) for x in axes])) / width
+    count = size // width // math.prod(lengths(scan for scan, _ in view.scans))
+    if np.nanmax(ids) >= count or np.nanmax(ids % 1) > 0:
+        return None
+    narrow = [1 if i == feature else n for i, n in enumerate(op.outputs[0].shape)]
+
+    def look_up(args: list) -> Array:
+        return jnp.broadcast_to(np.nan_to_num(ids, nan=-1).astype(np.int32), narrow)
+
+    view = view.with_axes(view.axes, base=0.0)
+    vocabulary = np.arange(count) * float(width)
+    return _table(op, index, view, size, vocabulary, view.axes[feature], feature, look_up)
+
+
+def _table(
+    op: Op,
+    index: int,
+    view: View,
+    size: int,
+    vocabulary: np.ndarray,
+    features: np.ndarray,
+    result_axis: int,
+    look_up: Callable[[list], Array],
+) -> Linear:
+    offsets, channels = (np.zeros(1), vocabulary, features), {result_axis: features}
+    return linear_use(
+        "embedding", op, index, view, size, offsets, channels, look_up, _column, lookup=True
+    )
+
+
+def _column(ids: Array) -> Array:
+    return ids.reshape(-1, 1, 1)

@@ -1,0 +1,1 @@
+"""The matrices that estimates make, and their algebra."""

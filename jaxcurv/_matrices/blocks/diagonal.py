@@ -1,0 +1,28 @@
+"""A block of which only the diagonal is kept."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+from jax import Array
+
+from jaxcurv._matrices.blocks.base import Spectral
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Diagonal(Spectral):
+    """One number for each entry of a parameter, in the parameter's shape."""
+
+    KEY = "diagonal"
+    diagonal: Array
+
+    @property
+    def eigenvalues(self) -> Array:
+        return self.diagonal
+
+    def apply(self, f: Callable[[Array], Array], x: Array) -> Array:
+        return f(self.diagonal) * x
+
+    def summary(self) -> str:
+        return f"diag {self.diagonal.size}"

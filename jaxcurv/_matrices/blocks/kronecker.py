@@ -1,0 +1,72 @@
+"""A block that is a Kronecker product (K-FAC; Martens and Grosse, 2015)."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcurv._core import linalg
+from jaxcurv._matrices import sums
+from jaxcurv._matrices.blocks.base import Block, Stored, product_summary
+from jaxcurv._matrices.blocks.eigen import Eigen
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Kronecker(Block):
+    """A stack of `A ⊗ G`, which takes each matrix `X` of a stack to `A X G`.
+
+    A factor is `(stack, n, n)` where it is dense, and `(stack, n)` where it is diagonal. What is
+    stored is not the factors but the `sums` that they are made of, since those add over batches.
+    """
+
+    KEY = "rows"
+    a: Array
+    g: Array
+
+    @classmethod
+    def load(cls, stored: Stored) -> Self:
+        direct, transposed = sums.terms(stored)
+        a, g = direct.mean_inputs, direct.g
+        if transposed is None:
+            return cls(a, g)
+        # In a transposed use the cotangents lie along the block's inputs, and the inputs along its
+        # outputs. One product with the trace of both weights each factor by its partner's trace.
+        other_a, other_g = transposed.g, transposed.mean_inputs
+        bias = a.shape[1] - other_a.shape[1]
+        other_a = jnp.pad(other_a, [(0, 0)] + [(0, bias)] * (other_a.ndim - 1))
+        merged_a = linalg.add(
+            linalg.scale(a, linalg.trace(g)), linalg.scale(other_a, linalg.trace(other_g))
+        )
+        merged_g = linalg.add(
+            linalg.scale(g, linalg.trace(a)), linalg.scale(other_g, linalg.trace(other_a))
+        )
+        return cls(linalg.scale(merged_a, linalg.ratio(1, linalg.trace(merged_a))), merged_g)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.a.shape[:2], self.g.shape[1])
+
+    def multiply(self, x: Array) -> Array:
+        return linalg.sandwich(self.a, x, self.g)
+
+    def traces(self) -> Array:
+        """The trace of each product of the stack."""
+        return linalg.trace(self.a) * linalg.trace(self.g)
+
+    def trace(self) -> Array:
+        return self.traces().sum()
+
+    def eigenbasis(self, factored_damping: ArrayLike = 0.0) -> Eigen:
+        (values_a, basis_a), (values_g, basis_g) = linalg.eigh(self.a), linalg.eigh(self.g)
+        shift_a, shift_g = (
+            x[:, None, None] for x in linalg.split_damping(self.a, self.g, factored_damping)
+        )
+        rows, columns = values_a[:, :, None], values_g[:, None]
+        return Eigen(basis_a, basis_g, rows * columns + rows * shift_g + shift_a * columns)
+
+    def summary(self) -> str:
+        return product_summary(self.a, self.g)

@@ -1,0 +1,72 @@
+"""Reports that read well in a terminal and in a notebook."""
+
+import dataclasses
+import html
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from jaxcurv._matrices import blocks
+from jaxcurv._matrices.layout import Layout
+from jaxcurv._matrices.sums import Statistics
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Table:
+    """A caption and rows, each a dictionary from a column's name to its text."""
+
+    caption: str
+    rows: list[dict[str, str]]
+
+    def __repr__(self) -> str:
+        columns = list(self.rows[0]) if self.rows else []
+        lines = [columns, *(list(row.values()) for row in self.rows)]
+        widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines if line]
+        return "\n".join([*text, self.caption])
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: Iterable[str]) -> str:
+            start = f'<{tag} style="text-align: left">'
+            return "<tr>" + "".join(f"{start}{html.escape(x)}</{tag}>" for x in cells) + "</tr>"
+
+        head = line("th", self.rows[0]) if self.rows else ""
+        body = "".join(line("td", row.values()) for row in self.rows)
+        return (
+            f"<table><caption>{html.escape(self.caption)}</caption>"
+            f"<thead>{head}</thead><tbody>{body}</tbody></table>"
+        )
+
+
+def memory(arrays: Iterable[Any]) -> str:
+    """The size of these arrays, in a unit that suits it."""
+    size = float(sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays))
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GiB"
+
+
+def factor_shapes(stored: blocks.Stored) -> str:
+    """The shapes of a block's factors. `stored` may hold outlines in place of arrays."""
+    return jax.eval_shape(blocks.load, stored).summary()
+
+
+def block_table(title: str, layout: Layout, stored: Statistics) -> Table:
+    """One row for each block."""
+    if not all(hasattr(x, "shape") for block in stored.values() for x in block.values()):
+        return Table(f"{title}({stored})", [])
+    biases = {place.name: place.bias.name for place in layout.blocks if place.bias}
+    rows = [
+        {
+            "block": name,
+            "bias": biases.get(name, ""),
+            "factors": factor_shapes(block),
+            "memory": memory(block.values()),
+        }
+        for name, block in stored.items()
+    ]
+    return Table(f"{title}: {memory(x for block in stored.values() for x in block.values())}", rows)

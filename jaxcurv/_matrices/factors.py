@@ -1,0 +1,150 @@
+"""Block-diagonal curvature, as Kronecker factors or in their eigenbases, and its algebra."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcurv._core.trees import PyTree
+from jaxcurv._matrices import blocks
+from jaxcurv._matrices.base import Matrix, Space, check_damping
+from jaxcurv._matrices.blocks import Block, Kronecker
+from jaxcurv._matrices.display import Table, block_table
+from jaxcurv._matrices.layout import Layout
+from jaxcurv._matrices.sums import Statistics
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _BlockDiagonal(Matrix):
+    blocks: Statistics
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    space: Space = dataclasses.field(metadata={"static": True})
+
+    def _block(self, name: str) -> Block:
+        return blocks.load(self.blocks[name])
+
+    @jax.jit
+    def multiply(self, v: dict[str, Array]) -> dict[str, Array]:
+        return self.layout.map(v, lambda name, x: self._block(name).multiply(x), lambda x: 0 * x)
+
+    def trace(self) -> Array:
+        """The trace of the matrix."""
+        traces = (self._block(name).trace() for name in self.blocks)
+        return sum(traces, jnp.zeros((), self.space.dtype))
+
+    def _table(self) -> Table:
+        return block_table(type(self).__name__, self.layout, self.blocks)
+
+    def __repr__(self) -> str:
+        return repr(self._table())
+
+    def _repr_html_(self) -> str:
+        return self._table()._repr_html_()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Factors(_BlockDiagonal):
+    """Kronecker-factored curvature: a pytree of floating-point sums.
+
+    Adding two of these leaf by leaf pools each `A` and adds each `G`, and scaling every leaf scales
+    the matrix. So sums over a data set, running averages and `pmean` are all `jax.tree.map`.
+
+    Attributes:
+        blocks: A plain dictionary of the sums, by parameter. A Kronecker block holds `"a"`
+            (`Σaaᵀ`), `"rows"` and `"g"`, each with a leading axis over its stack of matrices, and
+            the same with `"_transposed"` if its weight is tied. A diagonal one holds `"diagonal"`.
+
+    >>> import jax.numpy as jnp, jaxcurv
+    >>> def loss_fn(w, x):
+    ...     return jaxcurv.losses.l2_loss(x @ w).mean()
+    >>> estimate = jaxcurv.fisher_estimator(loss_fn, mode="exact")
+    >>> factors = estimate(jnp.ones(2), jnp.array([[2.0, 0.0], [0.0, 4.0]])).factors
+    >>> factors.to_dense().round(3).tolist()
+    [[2.0, 0.0], [0.0, 8.0]]
+    >>> factors.solve(jnp.array([4.0, 5.0]), damping=2.0).round(3).tolist()
+    [1.0, 0.5]
+    """
+
+    def kronecker(self, name: str) -> tuple[Array, Array]:
+        """`A` and `G` of a block: `(stack, n, n)` where dense, `(stack, n)` where diagonal."""
+        names = [place.name for place in self.layout.blocks]
+        if name not in names:
+            raise ValueError(f"name={name!r} is not a Kronecker block. Use one of {names}.")
+        block = Kronecker.load(self.blocks[name])
+        return block.a, block.g
+
+    def eigh(self) -> "Eigenfactors":
+        """The same matrix in its eigenbasis, where any number of dampings cost no more of these."""
+        return self._decompose(0.0)
+
+    @jax.jit
+    def _decompose(self, factored_damping: ArrayLike) -> "Eigenfactors":
+        """The eigenbasis of the matrix that factored damping gives, less that damping."""
+        stored = {k: self._block(k).eigenbasis(factored_damping).store() for k in self.blocks}
+        return Eigenfactors(stored, self.layout, self.space)
+
+    def solve(self, v: PyTree, damping: ArrayLike, *, factored: bool = False) -> PyTree:
+        """The `x` with `factors @ x + damping * x == v`.
+
+        With `factored=True`, each block is `(A + π√damping I) ⊗ (G + √damping/π I)` instead, where
+        `π²` is the ratio of the factors' mean eigenvalues.
+        """
+        check_damping(damping)
+        return self._decompose(damping if factored else 0.0).solve(v, damping)
+
+    def logdet(self, damping: ArrayLike) -> Array:
+        """The log-determinant of the matrix plus `damping` times the identity."""
+        return self.eigh().logdet(damping)
+
+    def sample(self, key: Array, damping: ArrayLike) -> PyTree:
+        """A draw from the zero-mean normal whose precision is the damped matrix."""
+        return self.eigh().sample(key, damping)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Eigenfactors(_BlockDiagonal):
+    """Block-diagonal curvature in Kronecker eigenbases, from `Factors.eigh` or `ekfac`.
+
+    It has the algebra of `Factors`, at two matrix products for each side of a block. Eigenbases do
+    not add, so unlike `Factors` it must not be summed or averaged.
+
+    Attributes:
+        blocks: By parameter, `"basis_a"`, `"basis_g"` and `"values"`, or `"diagonal"`.
+    """
+
+    def _apply(self, f: Callable[[ArrayLike], Array], v: dict[str, Array]) -> dict[str, Array]:
+        """`f` of the matrix, times `v`."""
+        return self.layout.map(
+            v, lambda name, x: self._block(name).eigenbasis().apply(f, x), lambda x: f(0.0) * x
+        )
+
+    def eigenvalues(self) -> Array:
+        """The eigenvalues of all blocks, unsorted, without the zeros of entries outside them."""
+        values = [self._block(name).eigenbasis().eigenvalues.ravel() for name in self.blocks]
+        return jnp.concatenate([jnp.zeros(0, self.space.dtype), *values])
+
+    def solve(self, v: PyTree, damping: ArrayLike) -> PyTree:
+        """The `x` with `self @ x + damping * x == v`."""
+        check_damping(damping)
+        solution = self._apply(lambda x: 1 / jnp.add(x, damping), self.space.read(v))
+        return self.space.write(solution, v)
+
+    def logdet(self, damping: ArrayLike) -> Array:
+        """The log-determinant of the matrix plus `damping` times the identity."""
+        check_damping(damping)
+        logdets = (self._block(name).logdet(damping) for name in self.blocks)
+        total = sum(logdets, jnp.zeros((), self.space.dtype))
+        zeros = self.layout.uncovered(self.space.sizes)
+        return total + zeros * jnp.log(damping) if zeros else total
+
+    def sample(self, key: Array, damping: ArrayLike) -> PyTree:
+        """A draw from the zero-mean normal whose precision is the damped matrix."""
+        check_damping(damping)
+        noise = self.space.unravel(jax.random.normal(key, (self.space.size,), self.space.dtype))
+        draw = self._apply(lambda x: jax.lax.rsqrt(jnp.add(x, damping) * 1.0), noise)
+        return self.space.write({k: draw[k].astype(x.dtype) for k, x in self.space.floats.items()})

@@ -1,0 +1,113 @@
+"""Products with one batch's Hessian, Gauss-Newton matrix and Fisher.
+
+Each function does the work that does not depend on the vector, and returns the linear map.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcurv._core import linalg, replicas, trees
+from jaxcurv._core.sharding import sharded_like
+from jaxcurv._core.trees import PyTree
+from jaxcurv._estimation import modes
+from jaxcurv._estimation.estimator import own_params
+from jaxcurv._estimation.options import Options
+from jaxcurv._estimation.passes import sum_over
+from jaxcurv._matrices.base import Product
+from jaxcurv._tracing.linearity import calls_custom_vjp, check_linear
+from jaxcurv._tracing.model import Mark, check_total, real_params, trace
+
+
+def hessian_product(options: Options, params: PyTree, args: tuple, key: None) -> Product:
+    """`v ↦ ∇²(total) v`."""
+    params = own_params(params, options.axis_name)
+    floats, with_floats = real_params(params), trees.select(params, trees.is_inexact)[1]
+    x = {name: floats[name] for name in options.selected(params)}
+
+    def total(x: dict[str, Array]) -> Array:
+        result = options.loss_fn(with_floats(list((floats | x).values())), *args)
+        return check_total(result, options.has_aux)[0]
+
+    if not calls_custom_vjp(total, x):
+        return _over_replicas(jax.linearize(jax.grad(total), x)[1], x, options)
+    loss, pullback = jax.vjp(total, x)
+    check_linear(pullback, loss)
+    transpose = jax.vjp(jax.grad(total), x)[1]
+    return _over_replicas(lambda v: transpose(v)[0], x, options)
+
+
+def fisher_product(options: Options, params: PyTree, args: tuple, key: Array | None) -> Product:
+    """`v ↦ Jᵀ M J v`, where `M` is the sum of the outer products of the mode's `√w · s`."""
+    mode, axis_name = options.kind, options.axis_name
+    model = trace(options.loss_fn, own_params(params, axis_name), args, options.has_aux)
+    modes.check_marks(mode, model.marks)
+    x = {name: model.param_values[name] for name in options.selected(params)}
+    outputs, targets, push, pull = _linearize(model.outputs, x)
+    wide = [y.astype(linalg.statistics_dtype(y.dtype)) for y in outputs]
+    weights = model.weights(lambda shape, dtype: replicas.vary(jnp.zeros(shape, dtype), axis_name))
+    roots = [modes.root_weight(lax.stop_gradient(w)) for w in weights]
+
+    def exact(tangents: list[Array]) -> list[Array]:
+        results = []
+        for mark, y, others, w, u in zip(model.marks, wide, targets, roots, tangents, strict=True):
+            root = getattr(mark.loss, mode.needs)(y, *others)
+            (half,) = jax.vjp(root, y)[1](jnp.zeros_like(y) + u)
+            results.append(modes.weigh(w * w, root(half)))
+        return results
+
+    def sampled(tangents: list[Array]) -> list[Array]:
+        replica = replicas.replica_index(axis_name)
+        directions = modes.directions(mode, model.marks, outputs, targets, key, replica)
+        count = modes.count_passes(mode, model.marks, options.num_samples)
+
+        def one_pass(index: Array) -> list[Array]:
+            return _project(model.marks, list(map(modes.weigh, roots, directions(index))), tangents)
+
+        return [total / count for total in sum_over(count, one_pass)]
+
+    def product(v: dict[str, Array]) -> dict[str, Array]:
+        pairs = zip((exact if mode.exact else sampled)(push(v)), outputs, strict=True)
+        return pull([jnp.zeros_like(y) + u.astype(y.dtype) for u, y in pairs])[0]
+
+    return _over_replicas(product, x, options)
+
+
+def _linearize(f: Callable, x: PyTree) -> tuple:
+    """`f(x)`, which is a value and an aside, and the value's `v ↦ Jv` and `u ↦ (Jᵀu,)`."""
+    if not calls_custom_vjp(f, x):
+        y, push, aside = jax.linearize(f, x, has_aux=True)
+        return y, aside, push, jax.linear_transpose(push, x)
+    y, pull, aside = jax.vjp(f, x, has_aux=True)
+    check_linear(pull, y)
+    transpose = jax.vjp(pull, jax.tree.map(jnp.zeros_like, y))[1]
+    return y, aside, lambda v: transpose((v,))[0], pull
+
+
+def _project(marks: list[Mark], seeds: list[Array], tangents: list[Array]) -> list[Array]:
+    """`s sᵀ u` for each example, whose `s` spans all the marks that have as many examples."""
+    overlaps: dict[int, Array] = defaultdict(int)  # type: ignore[arg-type]
+    for mark, s, u in zip(marks, seeds, tangents, strict=True):
+        axes = [axis for axis in range(s.ndim) if axis != mark.example_axis]
+        overlaps[mark.examples] += jnp.sum(s * u, axes)
+    pairs = zip(marks, seeds, strict=True)
+    return [s * modes.along_examples(mark, overlaps[mark.examples], s.ndim) for mark, s in pairs]
+
+
+def _over_replicas(product: Product, x: dict[str, Array], options: Options) -> Product:
+    """From one replica's product over the parameters `x` to the mean one, over all parameters."""
+
+    def whole(v: dict[str, Array]) -> dict[str, Array]:
+        # These zeros give the vector the parameters' sharding, and make it the replica's own. They
+        # are not constants, since JAX 0.10.2 on a CPU can miscompile a product with a filled array.
+        own = product({name: 0 * jnp.sign(p) + v[name].astype(p.dtype) for name, p in x.items()})
+        mean = replicas.pmean({k: y.astype(v[k].dtype) for k, y in own.items()}, options.axis_name)
+        return {
+            name: sharded_like(mean[name], jax.typeof(y)) if name in x else jnp.zeros_like(y)
+            for name, y in v.items()
+        }
+
+    return whole

@@ -1,0 +1,218 @@
+"""Traces a loss function and splits it at its marks: the model before, the weights after."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcurv._core import trees
+from jaxcurv._core.trees import PyTree
+from jaxcurv._tracing import compat
+from jaxcurv._tracing.evaluate import Evaluator, Scope, read
+from jaxcurv._tracing.graph import (
+    Node,
+    Op,
+    Program,
+    build,
+    has_derivative,
+    lengths,
+    needed,
+    walk,
+    writes,
+)
+from jaxcurv._tracing.marks import Loss, mark_p
+
+
+@dataclasses.dataclass(frozen=True)
+class Mark:
+    """A marked loss on which the total depends."""
+
+    op: Op
+    emit: Op
+
+    @property
+    def loss(self) -> Loss:
+        return self.op.params["loss"]
+
+    @property
+    def examples(self) -> int:
+        """The length of ℓ's leading axis; a scalar is one example."""
+        return (*self.op.outputs[0].shape, 1)[0]
+
+    @property
+    def outputs_per_example(self) -> int:
+        return math.prod(lengths(self.op.scans)) * self.emit.inputs[0].size // max(self.examples, 1)
+
+    @property
+    def example_axis(self) -> int | None:
+        """Where the examples are once ℓ is stacked over the scans around it."""
+        return len(self.op.scans) if self.op.outputs[0].shape else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A traced loss function.
+
+    Attributes:
+        program: The graph. Its first output is the total loss.
+        params: The node of each floating-point parameter, by name.
+        values: The value of each input node.
+        marks: The marked losses that reach the total.
+    """
+
+    program: Program
+    params: dict[str, Node]
+    values: dict[Node, Any]
+    marks: list[Mark]
+
+    @property
+    def live(self) -> set:
+        """What the marks' outputs and targets need. Regularisers and `aux` are not among it."""
+        return needed([mark.emit.outputs[0] for mark in self.marks] + writes(self.program))
+
+    @property
+    def param_values(self) -> dict[str, Array]:
+        return {name: jnp.asarray(self.values[node]) for name, node in self.params.items()}
+
+    def _scope(self) -> dict:
+        """The inputs, and copies of the user's mutable arrays, which a rerun must not write to."""
+        nodes = [x for op in writes(self.program) for x in op.inputs if x.mutable]
+        originals = {id(x.constant): x.constant for x in nodes if x.constant is not None}
+        copies = {key: jax.new_ref(ref[...]) for key, ref in originals.items()}
+        return self.values | {x: copies[id(x.constant)] for x in nodes if x.constant is not None}
+
+    def outputs(
+        self, params: Mapping[str, Array], evaluator: Evaluator | None = None, extra: Any = ()
+    ) -> tuple[list[Array], list[list[Array]]]:
+        """Each mark's model outputs and targets at `params`. `extra` joins the scope."""
+        scope = self._scope() | {self.params[name]: x for name, x in params.items()} | dict(extra)
+        (evaluator or Evaluator(self.live)).run(self.program, scope)
+        emitted = [scope[mark.emit.outputs[0]] for mark in self.marks]
+        return [jnp.asarray(x[0]) for x in emitted], [
+            list(map(jnp.asarray, x[1:])) for x in emitted
+        ]
+
+    def weights(self, zero: Callable[[tuple, Any], Array] = jnp.zeros) -> list[Array]:
+        """Each mark's `w = ∂(total)/∂ℓ`."""
+        total = self.program.outputs[0]
+        ops = [mark.op for mark in self.marks]
+        evaluator = _Weigher(needed([total, *writes(self.program)]), {op: op.scans for op in ops})
+
+        def evaluate(sinks: list[Array]) -> Array:
+            scope = self._scope() | dict(zip(ops, sinks, strict=True))
+            return read(evaluator.run(self.program, scope), total)
+
+        sinks = [
+            zero(lengths(op.scans) + op.outputs[0].shape, op.outputs[0].aval.dtype) for op in ops
+        ]
+        return jax.grad(evaluate)(sinks)
+
+
+class _Weigher(Evaluator):
+    """Adds a zero to each marked loss, whose gradient is then that loss's weight."""
+
+    def apply(self, op: Op, args: list, scope: Scope) -> list:
+        if op.name == "mark" and op in scope:
+            return [lax.stop_gradient(args[0]) + scope[op]]
+        return super().apply(op, args, scope)
+
+
+def check_total(result: Any, has_aux: bool) -> tuple[Array, Any]:
+    """Splits what a loss function returned into its scalar and its `aux`."""
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError("has_aux=True, but loss_fn did not return a pair. Return (loss, aux).")
+    total, aux = result if has_aux else (result, None)
+    if isinstance(total, tuple | list | dict):
+        raise TypeError(
+            f"loss_fn must return a scalar, but it returned a {type(total).__name__}. "
+            "If it returns (loss, aux), pass has_aux=True."
+        )
+    if not trees.is_inexact(total) or jnp.shape(total) or jnp.iscomplexobj(total):
+        found = jax.typeof(total).str_short() if trees.is_array(total) else repr(total)
+        raise TypeError(
+            f"loss_fn must return a real scalar, but it returned {found}. "
+            "Reduce the losses to one floating-point number, with .mean() or .sum()."
+        )
+    return total, aux
+
+
+def real_params(params: PyTree) -> dict[str, Any]:
+    """The floating-point leaves of `params`, by name."""
+    leaves = {k: x for k, x in trees.named_leaves(params).items() if trees.is_inexact(x)}
+    if not leaves:
+        raise ValueError("params holds no floating-point array. Pass the model's parameters.")
+    if names := [
+        k for k, x in leaves.items() if jnp.issubdtype(jnp.result_type(x), jnp.complexfloating)
+    ]:
+        raise TypeError(
+            f"These parameters are complex, and jaxcurv's curvature is real:{trees.listing(names)}"
+            "Store their real and imaginary parts as two real arrays."
+        )
+    return leaves
+
+
+def trace(
+    loss_fn: Callable, params: PyTree, args: Sequence, has_aux: bool, unbound: Sequence = ()
+) -> Model:
+    """Traces `loss_fn(params, *args)` without computing it, as if the `unbound` axes had size 1."""
+    floats = real_params(params)
+    _, with_floats = trees.select(params, trees.is_inexact)
+    others, with_others = trees.select(
+        (with_floats([0.0] * len(floats)), tuple(args)), trees.is_array
+    )
+
+    def total(floats: list, others: list) -> Array:
+        params, args = with_others(others)
+        params = trees.select(params, trees.is_inexact)[1](floats)
+        return check_total(loss_fn(params, *args), has_aux)[0]
+
+    values = [*floats.values(), *others]
+    axes = [(name, 1) for name in unbound] or None
+    program = build(jax.make_jaxpr(total, axis_env=axes)(list(floats.values()), others))
+    return Model(
+        program,
+        dict(zip(floats, program.inputs, strict=False)),
+        dict(zip(program.inputs, values, strict=True)),
+        _find_marks(program),
+    )
+
+
+def _find_marks(program: Program) -> list[Mark]:
+    def outside_marks(node: Node) -> bool:
+        # A mark inside another's loss would count twice, so the outer one stands for both.
+        return has_derivative(node) and (node.op is None or node.op.name != "mark")
+
+    reached = needed(program.outputs, outside_marks)
+    ops = list(walk(program.ops))
+    marks = []
+    for i, op in enumerate(ops):
+        if op.name == "mark" and op.outputs[0] in reached:
+            marks.append(Mark(op, ops[i + 1]))
+        opaque = op in reached and op.name not in ("scan", "cond", "remat", "mark")
+        if opaque and mark_p.name in compat.primitives_within(op.eqn):
+            raise ValueError(
+                f"A marked loss sits inside `{op.name}`, which jaxcurv cannot enter. Return the "
+                "model's outputs from it, and apply the loss outside."
+            )
+    if not marks:
+        raise ValueError(
+            "The result of loss_fn depends on no marked loss, so its curvature has nowhere to "
+            "start. Use a loss from jaxcurv.losses in place of optax's, or wrap your per-example "
+            "losses in jaxcurv.identity_loss."
+        )
+    for mark in marks:
+        if jnp.issubdtype(mark.emit.inputs[0].aval.dtype, jnp.complexfloating):
+            raise TypeError(
+                f"{mark.loss} was given complex outputs, and jaxcurv's curvature is real. Apply "
+                "it to their real and imaginary parts."
+            )
+        if not mark.emit.inputs[0].size:
+            raise ValueError(
+                f"{mark.loss} was given an array with no entries, which hides the layers before "
+                "it. Skip that batch or loss, or pad it and give the padding a weight of zero."
+            )
+    return marks

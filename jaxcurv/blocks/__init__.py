@@ -1,1 +1,0 @@
-"""One file for each way in which a model uses a parameter."""

@@ -1,0 +1,73 @@
+"""The running factors: a debiased average of the batches' statistics."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcurv._core import checks, linalg, replicas
+from jaxcurv._core.replicas import AxisName
+from jaxcurv._core.trees import keep_unless
+from jaxcurv._matrices import sums
+from jaxcurv._matrices.blocks import Diagonal
+from jaxcurv._matrices.sums import Statistics
+
+
+class Average(NamedTuple):
+    """The average of `Factors.blocks`, and the sum of the decayed weights of its batches."""
+
+    statistics: Statistics
+    weight: Array
+
+
+def finite(arrays: Iterable[Array]) -> Array:
+    """Whether no NaN or infinity is in these arrays, or in their sum."""
+    return jnp.isfinite(sum(x.sum() for x in arrays))
+
+
+@dataclasses.dataclass(frozen=True)
+class RunningFactors:
+    """Averages batches, keeping `decay` of the old weight at each."""
+
+    decay: Any
+    axis_name: AxisName = None
+
+    def __post_init__(self) -> None:
+        checks.check("decay", self.decay, checks.FRACTION, optional=False)
+
+    def init(self, outline: Statistics, dtype: Any) -> Average:
+        """The average of no batch, for statistics of these shapes."""
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), outline)
+        return Average(zeros, jnp.zeros((), dtype))
+
+    def update(
+        self, state: Average, batch: Statistics, sound: Array
+    ) -> tuple[Average, Array, Array]:
+        """The new average, whether `batch` is `sound` and finite, and whether it was taken in.
+
+        A batch without curvature, such as one that is all padding, is not.
+        """
+        # Inputs are kept as totals over the replicas, so that a run can resume on another number.
+        times = replicas.replica_count(self.axis_name)
+        batch = sums.map_part(lambda x: times * x, sums.of_inputs, batch)
+        inputs, curvature = (_total(part(batch)) for part in (sums.of_inputs, sums.of_cotangents))
+        # Reading the weight makes the flag vary over replicas just as the state does.
+        sound &= jnp.isfinite(inputs + curvature) & (state.weight >= 0)
+        # Dividing by the sum of the weights leaves no bias toward the zeros that it starts from.
+        weight = self.decay * state.weight + 1
+        mean = jax.tree.map(lambda x, y: x + (y - x) / weight, state.statistics, batch)
+        taken = sound & (curvature > 0)
+        return keep_unless(taken, Average(mean, weight), state), sound, taken
+
+
+def _total(statistics: Statistics) -> Array:
+    """The sum of the traces. No entry of a Gram matrix exceeds its trace."""
+    traces = [
+        linalg.trace(x) if x.ndim == 3 and field != Diagonal.KEY else x
+        for block in statistics.values()
+        for field, x in block.items()
+    ]
+    return jnp.asarray(sum(x.sum() for x in traces))
