@@ -1,12 +1,15 @@
 """Stacks of factors: `(stack, n, n)` where they are dense and `(stack, n)` where diagonal.
 
+A factor that is kept as diagonal blocks of size `b` is `(stack, n, b)`: row `i` holds the columns
+of its own block, from `b * (i // b)` on, and zeros past the last. Dense is the case `b == n`.
+
 Accelerators multiply in TF32 or bfloat16 unless told otherwise, which can make a Gram matrix
 indefinite. So every product here asks for full precision.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +33,74 @@ def gram(rows: Array, dense: bool) -> Array:
     return einsum("rsi,rsj->sij", rows, rows)
 
 
+class Cap(NamedTuple):
+    """How much of a factor is kept: all of it up to `size`, then blocks of `size` or a diagonal."""
+
+    size: int
+    blocked: bool = False
+
+    def shape(self, n: int) -> tuple[int, ...]:
+        """The stored shape of one `n × n` factor."""
+        return (n, min(n, self.size)) if n <= self.size or self.blocked else (n,)
+
+    def gram(self, rows: Array) -> Array:
+        """What is kept of `Σxxᵀ`, over rows of shape `(rows, stack, n)`."""
+        n = rows.shape[-1]
+        if n <= self.size or not self.blocked:
+            return gram(rows, n <= self.size)
+        parts = _cut(rows, 2, self.size)
+        return _join(einsum("rski,rskj->skij", parts, parts), 1, n)
+
+
+def is_blocked(factor: Array) -> bool:
+    """Whether the factor is kept as several diagonal blocks."""
+    return factor.ndim == 3 and factor.shape[2] < factor.shape[1]
+
+
+def _cut(x: Array, axis: int, size: int) -> Array:
+    """Splits `axis` into blocks and their `size` entries, with zeros to fill the last."""
+    x = jnp.pad(x, [(0, -n % size if i == axis else 0) for i, n in enumerate(x.shape)])
+    return x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
+
+
+def _join(x: Array, axis: int, n: int) -> Array:
+    """The inverse of `_cut`, for an axis that had `n` entries."""
+    return lax.slice_in_dim(lax.collapse(x, axis, axis + 2), 0, n, axis=axis)
+
+
+def to_squares(factor: Array) -> Array:
+    """The diagonal blocks of all matrices, as one stack of square matrices to decompose.
+
+    A short last block is filled up with a multiple of the identity above all its eigenvalues. So it
+    stays definite, and the eigenvectors that belong to the factor come first.
+    """
+    if not is_blocked(factor):
+        return factor
+    _, n, size = factor.shape
+    parts = _cut(factor, 1, size)
+    if n % size:
+        above = 2 * trace(parts[:, -1])
+        filling = jnp.diag(jnp.arange(size) >= n % size).astype(factor.dtype)[None]
+        parts = parts.at[:, -1].add(jnp.where(above > 0, above, 1)[:, None, None] * filling)
+    return parts.reshape(-1, size, size)
+
+
+def from_squares(squares: Array, like: Array) -> Array:
+    """The inverse of `to_squares(like)`, for matrices or for vectors such as their eigenvalues."""
+    return squares.reshape(len(like), -1, *squares.shape[2:])[:, : like.shape[1]]
+
+
+def _on_diagonal(factor: Array) -> Array:
+    """True at the diagonal's entries, in shape `(1, n, b)`."""
+    shape = (1, *factor.shape[1:])
+    rows, columns = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (1, 2))
+    return (lax.rem(rows, jnp.int32(shape[2])) if is_blocked(factor) else rows) == columns
+
+
 def trace(factor: Array) -> Array:
     """The trace of each matrix."""
+    if is_blocked(factor):
+        return jnp.where(_on_diagonal(factor), factor, 0).sum((1, 2))
     # `jnp.trace` masks and sums all entries.
     stride = factor.shape[1] + 1 if factor.ndim == 3 else 1
     rows = factor.reshape(len(factor), -1)
@@ -48,7 +117,7 @@ def add(x: Array, y: Array) -> Array:
     if x.ndim == y.ndim:
         return x + y
     dense, diagonal = (x, y) if x.ndim == 3 else (y, x)
-    return dense + diagonal[:, None] * jnp.eye(dense.shape[-1], dtype=dense.dtype)
+    return dense + jnp.where(_on_diagonal(dense), diagonal[:, :, None], 0)
 
 
 def ratio(x: ArrayLike, y: Array, otherwise: float = 0.0) -> Array:
@@ -60,11 +129,28 @@ def sandwich(left: Array, x: Array, right: Array, transpose: bool = False) -> Ar
     """`L X Rᵀ` for each matrix `X` of the stack, or `Lᵀ X R`."""
     if left.ndim == 2:
         x = left[:, :, None] * x
+    elif is_blocked(left):
+        parts = _cut(left, 1, left.shape[2]), _cut(x, 1, left.shape[2])
+        x = _join(
+            einsum("skji,skjo->skio" if transpose else "skij,skjo->skio", *parts), 1, x.shape[1]
+        )
     else:
         x = einsum("sji,sjo->sio" if transpose else "sij,sjo->sio", left, x)
     if right.ndim == 2:
         return x * right[:, None]
+    if is_blocked(right):
+        parts = _cut(x, 2, right.shape[2]), _cut(right, 1, right.shape[2])
+        y = einsum("sikp,skpo->siko" if transpose else "sikp,skop->siko", *parts)
+        return _join(y, 2, x.shape[2])
     return einsum("sip,spo->sio" if transpose else "sip,sop->sio", x, right)
+
+
+def rotate(rows: Array, basis: Array) -> Array:
+    """The coordinates of rows `(rows, stack, n)` along eigenvectors as `eigh` gives them."""
+    if is_blocked(basis):
+        parts = _cut(rows, 2, basis.shape[2]), _cut(basis, 1, basis.shape[2])
+        return _join(einsum("rski,skij->rskj", *parts), 2, rows.shape[2])
+    return rows if basis.ndim == 2 else einsum("rsi,sij->rsj", rows, basis)
 
 
 def each(f: Callable[[Array], Any], matrices: Array) -> Any:
@@ -81,8 +167,8 @@ def eigh(factor: Array) -> tuple[Array, Array]:
     """Eigenvalues, which rounding must not leave negative, and eigenvectors."""
     if factor.ndim == 2:
         return factor, jnp.ones_like(factor)
-    values, vectors = each(jnp.linalg.eigh, factor)
-    return jnp.maximum(values, 0), vectors
+    values, vectors = each(jnp.linalg.eigh, to_squares(factor))
+    return jnp.maximum(from_squares(values, factor), 0), from_squares(vectors, factor)
 
 
 def split_damping(a: Array, g: Array, damping: ArrayLike) -> tuple[Array, Array]:

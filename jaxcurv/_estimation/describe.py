@@ -36,7 +36,7 @@ def describe(loss_fn: Callable, params: PyTree, *args: Any, **options: Any) -> T
     settings = Options(loss_fn, **{"allow_unused": True, **options})
     plan = settings.plan(params, args)
     blocks = outline(settings, plan)
-    reasons = plan.fallbacks(settings.max_factor_size)
+    reasons = plan.fallbacks(settings.cap)
     rows = []
     for name, leaf in trees.named_leaves(params).items():
         own = [block for block in plan.layout.blocks if block.weight.name == name]

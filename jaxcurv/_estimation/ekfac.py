@@ -108,7 +108,7 @@ def _squares(passes: Passes, terms: Terms, basis: Eigen, caught: list) -> Array:
 
     def rotated(example: Any) -> list[Array]:
         pairs = zip(sides(example), (basis.basis_a, basis.basis_g), strict=True)
-        return [x if q.ndim == 2 else linalg.einsum("rsi,sij->rsj", x, q) for x, q in pairs]
+        return [linalg.rotate(x, q) for x, q in pairs]
 
     outer = functools.partial(linalg.einsum, "rsi,rso->sio")
     examples, count = len(rows[0].g), sum(x.g.shape[1] for x in rows)

@@ -48,6 +48,7 @@ def fisher_estimator(
     *,
     strict: bool = False,
     max_factor_size: int = MAX_FACTOR_SIZE,
+    block_size: int | None = None,
 ) -> Callable[..., Estimate]:
     """Makes `estimate(params, *args, key=None)`, which gives a loss with its gradient and factors.
 
@@ -71,6 +72,8 @@ def fisher_estimator(
             of an error.
         strict: Whether a fallback to a diagonal block or factor is an error.
         max_factor_size: The size beyond which only a factor's diagonal is kept.
+        block_size: If given, a larger factor is kept as diagonal blocks of this size and a shorter
+            last one, even beyond `max_factor_size`, which then limits the blocks instead.
 
     >>> import jax, jax.numpy as jnp, jaxcurv
     >>> def loss_fn(params, x, y):
@@ -96,6 +99,7 @@ def fisher_estimator(
         allow_unused,
         strict,
         max_factor_size,
+        block_size,
     )
 
     compute = trees.jit_arrays(functools.partial(estimate_batch, options, compute_params_stats))

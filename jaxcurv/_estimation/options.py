@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 from jaxcurv._core import checks, replicas, trees
+from jaxcurv._core.linalg import Cap
 from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
@@ -53,6 +54,7 @@ class Options:
     allow_unused: bool = False
     strict: bool = False
     max_factor_size: int = MAX_FACTOR_SIZE
+    block_size: int | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.loss_fn):
@@ -65,6 +67,14 @@ class Options:
         self.rows = checks.choice("rows", self.rows, ("live", "all"))
         self.num_samples = checks.positive_integer("num_samples", self.num_samples)
         self.max_factor_size = checks.positive_integer("max_factor_size", self.max_factor_size)
+        if self.block_size is not None:
+            self.block_size = checks.positive_integer("block_size", self.block_size)
+
+    @property
+    def cap(self) -> Cap:
+        """How much of a factor is kept."""
+        size = min(self.max_factor_size, self.block_size or self.max_factor_size)
+        return Cap(size, blocked=self.block_size is not None)
 
     def selected(self, params: PyTree) -> list[str]:
         """The names of the floating-point parameters that `wrt` selects."""
@@ -76,7 +86,7 @@ class Options:
         model = trace(self.loss_fn, params, args, self.has_aux, unbound)
         names = [name for name in self.selected(params) if visible is None or name in visible]
         plan = Plan(model, names, self.allow_unused)
-        if self.strict and (reasons := plan.fallbacks(self.max_factor_size)):
+        if self.strict and (reasons := plan.fallbacks(self.cap)):
             lines = [f"{name}: {reason}" for name, reason in reasons.items()]
             raise ValueError(
                 f"strict=True, and these parameters fall back:{trees.listing(lines)}"

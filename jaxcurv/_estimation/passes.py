@@ -57,8 +57,8 @@ class Passes:
         # Signs turn either into independent noise, and change nothing elsewhere.
         shared = any(map(plan.unmatched, plan.kronecker))
         self.signed = self.mode.exact or (shared and not self.mode.random)
-        by_example = by_example or options.sharing == "reduce"
-        self.tapped = Tapped(plan, options.max_factor_size, options.rows == "all", by_example)
+        pooled = options.sharing == "reduce" and not by_example
+        self.tapped = Tapped(plan, options.cap, options.rows == "all", by_example or pooled, pooled)
 
         def zeros(shape: tuple, dtype: Any) -> Array:
             return replicas.vary(jnp.zeros(shape, dtype), axis_name)
@@ -137,7 +137,7 @@ class Passes:
         for use, own in zip(uses, caught, strict=True):
             if isinstance(own, Rows):
                 rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), _by_step(use, own))
-                parts.append(summarize(use.tap, rows, self.options.max_factor_size))
+                parts.append(summarize(use.tap, rows, self.options.cap))
             else:
                 flat = (x.reshape(-1, *x.shape[len(use.tap.scans) + 1 :]) for x in own)
                 parts.append(Sums(*(pick(x, use.picks, 0) for x in flat)))
@@ -150,11 +150,12 @@ class Passes:
             a = jax.vmap(functools.partial(sum_inputs, use.tap))(rows)
             totals.append((a, rows.g.sum(1), rows.live.sum(1)))
         a, g, count = (functools.reduce(jnp.add, parts) for parts in zip(*totals, strict=True))
-        cap, lookup = self.options.max_factor_size, all(use.tap.lookup for use in uses)
+        cap, lookup = self.options.cap, all(use.tap.lookup for use in uses)
+        means = linalg.ratio(a, count)
         return Sums(
-            linalg.gram(linalg.ratio(a, count), a.shape[-1] <= cap and not lookup),
+            linalg.gram(means, dense=False) if lookup else cap.gram(means),
             jnp.sum(count > 0, (0, 2), dtype=g.dtype),
-            linalg.gram(g, g.shape[-1] <= cap),
+            cap.gram(g),
         )
 
     def by_example(self, use: Linear, rows: Rows) -> Rows:
@@ -167,8 +168,11 @@ class Passes:
                 'sharing="expand", or leave it out with wrt.'
             )
 
+        # A tap that has pooled the positions of each image hands over fewer rows.
+        inner = place.inner // max(1, use.tap.num_rows // max(1, rows.live.shape[-3]))
+
         def regroup(x: Array) -> Array:
-            x = x.reshape(-1, place.number, place.inner, *x.shape[2:]).swapaxes(0, 1)
+            x = x.reshape(-1, place.number, inner, *x.shape[2:]).swapaxes(0, 1)
             x = x.reshape(place.number, -1, *x.shape[3:])
             return jnp.pad(x, [(0, self.plan.examples - place.number), *[(0, 0)] * 3])
 
@@ -240,7 +244,7 @@ def outline(options: Options, plan: Plan) -> Statistics:
 
     def term(uses: list[Linear]) -> Sums:
         region, lookup = uses[0].region, all(use.tap.lookup for use in uses)
-        cap = options.max_factor_size
+        cap = options.cap
         return summary_outline(uses[0].tap, cap, lookup, region.shape[0], dtype(region.name))
 
     blocks = {

@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from jaxcurv._core import linalg
 from jaxcurv._core.sharding import explicit_mesh, replicated, sharded_like
+from jaxcurv._layers import conv
 from jaxcurv._layers.elementwise import Elementwise
 from jaxcurv._layers.linear import Rows, Saved, Tap, read_rows, summarize, summary_outline
 from jaxcurv._layers.plan import Plan
@@ -67,12 +68,16 @@ class Tapped(Evaluator):
 
     Args:
         plan: The uses.
-        cap: The size up to which a factor is dense.
+        cap: How much of a factor is kept.
         keep_all: Whether rows that no cotangent reaches count.
         by_example: Whether every tap hands over its rows, for the caller to group by example.
+        pooled: Whether that caller only sums each example's rows, so that a tap may begin to.
     """
 
-    def __init__(self, plan: Plan, cap: int, keep_all: bool, by_example: bool) -> None:
+    def __init__(
+        self, plan: Plan, cap: linalg.Cap, keep_all: bool, by_example: bool, pooled: bool = False
+    ) -> None:
+        self.pooled = pooled
         self.plan, self.cap, self.keep_all, self.by_example = plan, cap, keep_all, by_example
         self.flow = plan.uses.flow
         self.dtypes: dict[Tap | Elementwise, Any] = {}
@@ -108,6 +113,15 @@ class Tapped(Evaluator):
         sharded = explicit_mesh(tap.op.outputs[0].aval) is not None
         return self.by_example or (recurrent and few and not saving and not sharded)
 
+    def _of_tile(self, tap: Tap) -> Callable[[Rows], Any] | None:
+        """What to sum over the tiles of a convolution whose patches are too large to build."""
+        if not conv.is_large(tap, self.cap) or self.plan.spreads(tap.op):
+            return None
+        if not self.hands_over_rows(tap):
+            return functools.partial(summarize, tap, cap=self.cap)
+        pools = self.pooled and conv.can_pool(tap, self.flow.place(tap.op))
+        return functools.partial(conv.pool, tap) if pools else None
+
     def sinks(self, zeros: Callable[[tuple, Any], Array]) -> list:
         """The zeros of each use, in the order of `stacked`."""
         sinks = []
@@ -125,6 +139,7 @@ class Tapped(Evaluator):
             return array(self.plan.examples, *use.core)
         if self.hands_over_rows(use):
             count = use.num_rows * (self.plan.examples if self.plan.spreads(use.op) else 1)
+            count = use.op.outputs[0].shape[use.row_axes[0]] if self._of_tile(use) else count
             widths = 2 if use.lookup else use.width, len(use.outputs), 1
             return Rows(*(array(count, use.stack, width) for width in widths))
         return summary_outline(use, self.cap, bool(use.lookup), use.stack, self.dtypes[use])
@@ -194,6 +209,8 @@ class Tapped(Evaluator):
 
         @replicated
         def statistics(saved: Saved, g: Array) -> Any:
+            if tiled := self._of_tile(tap):
+                return conv.sum_over_tiles(tiled, tap, saved, g, self.keep_all, self.cap)
             rows_of = functools.partial(read_rows, tap, saved, keep_all=self.keep_all)
             if spreads:
                 rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.vmap(rows_of)(g))

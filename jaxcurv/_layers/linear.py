@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcurv._core.linalg import einsum, gram
+from jaxcurv._core.linalg import Cap, einsum
 from jaxcurv._matrices.regions import Region, find_region
 from jaxcurv._matrices.sums import Sums
 from jaxcurv._tracing.graph import Node, Op
@@ -173,10 +173,10 @@ class Saved(NamedTuple):
     partner: Array | None
 
 
-def read_rows(tap: Tap, saved: Saved, cotangent: Array, keep_all: bool) -> Rows:
+def read_rows(tap: Tap, saved: Saved, cotangent: Array, keep_all: Any) -> Rows:
     """The rows of one application, in the dtype of the scale. Rows that do not count are zero."""
     a, scale = tap.arrange(saved.source), saved.scale
-    g = cotangent.transpose(tap.row_axes + tap.channel_axes).reshape(tap.num_rows, tap.stack, -1)
+    g = cotangent.transpose(tap.row_axes + tap.channel_axes).reshape(len(a), tap.stack, -1)
     if tap.partner and saved.partner is not None:
         matrix = jnp.moveaxis(saved.partner, tap.partner.axis, 1).astype(scale.dtype)
         if tap.partner.comes_first:
@@ -212,16 +212,14 @@ def sum_inputs(tap: Tap, rows: Rows) -> Array:
     return counts.at[jnp.arange(len(counts)), indices(rows)].add(rows.live[..., 0])
 
 
-def summarize(tap: Tap, rows: Rows, cap: int) -> Sums:
+def summarize(tap: Tap, rows: Rows, cap: Cap) -> Sums:
     """The sums over `rows`, for each matrix of the stack."""
-    a = sum_inputs(tap, rows) if tap.lookup else gram(rows.a, rows.a.shape[-1] <= cap)
-    return Sums(a, rows.live.sum((0, 2)), gram(rows.g, rows.g.shape[-1] <= cap))
+    a = sum_inputs(tap, rows) if tap.lookup else cap.gram(rows.a)
+    return Sums(a, rows.live.sum((0, 2)), cap.gram(rows.g))
 
 
-def summary_outline(tap: Tap, cap: int, lookup: bool, stack: int, dtype: Any) -> Sums:
+def summary_outline(tap: Tap, cap: Cap, lookup: bool, stack: int, dtype: Any) -> Sums:
     """The shapes and dtypes of what `summarize` gives for a `stack` of matrices."""
-    inputs, outputs = tap.width, len(tap.outputs)
-    a = (inputs, inputs) if inputs <= cap and not lookup else (inputs,)
-    g = (outputs, outputs) if outputs <= cap else (outputs,)
+    a, g = (tap.width,) if lookup else cap.shape(tap.width), cap.shape(len(tap.outputs))
     outlines: list = [jax.ShapeDtypeStruct((stack, *shape), dtype) for shape in (a, (), g)]
     return Sums(*outlines)

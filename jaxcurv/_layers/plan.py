@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from jaxcurv._core import trees
+from jaxcurv._core.linalg import Cap
 from jaxcurv._layers.elementwise import Elementwise
 from jaxcurv._layers.find import Uses
 from jaxcurv._layers.linear import Linear
@@ -150,14 +151,15 @@ class Plan:
             return flow.separates(use.op, use.index)
         return place == SINGLE or use.core[place.axis] == 1
 
-    def fallbacks(self, cap: int) -> dict[str, str]:
+    def fallbacks(self, cap: Cap) -> dict[str, str]:
         """Why each parameter gets less than its full block, when no factor may exceed `cap`."""
         reasons = dict(self.reasons)
         for block, terms in self.kronecker.items():
             taps = [use.tap for use in terms.direct + terms.transposed]
             size = max(max(len(tap.outputs), 0 if tap.lookup else tap.width) for tap in taps)
-            if size > cap:
-                reason = f"a factor of size {size} exceeds max_factor_size={cap}, and is diagonal"
+            if size > cap.size and not cap.blocked:
+                limit = f"max_factor_size={cap.size}"
+                reason = f"a factor of size {size} exceeds {limit}, and is diagonal"
                 reasons[block.weight.name] = reason
         return reasons
 

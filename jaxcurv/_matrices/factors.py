@@ -70,7 +70,11 @@ class Factors(_BlockDiagonal):
     """
 
     def kronecker(self, name: str) -> tuple[Array, Array]:
-        """`A` and `G` of a block: `(stack, n, n)` where dense, `(stack, n)` where diagonal."""
+        """`A` and `G` of a block: `(stack, n, n)` where dense, `(stack, n)` where diagonal.
+
+        A factor that `block_size=b` divides is `(stack, n, b)`: its diagonal blocks one below the
+        other, the last one filled up with columns of zeros.
+        """
         names = [place.name for place in self.layout.blocks]
         if name not in names:
             raise ValueError(f"name={name!r} is not a Kronecker block. Use one of {names}.")

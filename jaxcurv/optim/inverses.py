@@ -22,6 +22,7 @@ def shifted(factor: Array, shift: Array) -> Array:
 
 def invert(factors: list[Array], axis_name: AxisName) -> list[Array]:
     """The inverses of stacks of positive definite matrices; NaN for any that is not."""
+    given, factors = factors, list(map(linalg.to_squares, factors))
     inverses = {i: linalg.ratio(1, x) for i, x in enumerate(factors) if x.ndim == 2}
     groups = defaultdict(list)
     for i, x in enumerate(factors):
@@ -32,7 +33,7 @@ def invert(factors: list[Array], axis_name: AxisName) -> list[Array]:
         batch, first = _share(jnp.concatenate([factors[i] for i in members]), first, axis_name)
         ends = np.cumsum([len(factors[i]) for i in members])[:-1].tolist()
         inverses.update(zip(members, jnp.split(batch, ends), strict=True))
-    return [inverses[i] for i in range(len(factors))]
+    return [linalg.from_squares(inverses[i], x) for i, x in enumerate(given)]
 
 
 def _share(batch: Array, first: int, axis_name: AxisName) -> tuple[Array, int]:

@@ -47,6 +47,7 @@ def scale_by_kfac(
     allow_unused: bool = False,
     strict: bool = False,
     max_factor_size: int | None = None,
+    block_size: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies gradients by the inverse of the damped Kronecker-factored curvature: `+F⁻¹g`.
 
@@ -80,9 +81,8 @@ def scale_by_kfac(
     [3.0, -1.0]
     """
     samples, cap = _sizes(num_samples, max_factor_size)
-    options = Options(
-        loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict, cap
-    )
+    shared = loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict
+    options = Options(*shared, cap, block_size)
     parts = RunningFactors(decay, axis_name), Damping(damping), FactorInverses(axis_name)
     refresher = Refresher(*parts, statistics_period, inverse_period)
     scaling = Scaling(options, refresher, example_args, example_params, seed)
@@ -116,6 +116,7 @@ def kfac(
     allow_unused: bool = False,
     strict: bool = False,
     max_factor_size: int | None = None,
+    block_size: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The K-FAC optimizer. Its updates go straight to `optax.apply_updates`.
 
@@ -152,9 +153,8 @@ def kfac(
     [1.0, -1.0, 0.5]
     """
     samples, cap = _sizes(num_samples, max_factor_size)
-    options = Options(
-        loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict, cap
-    )
+    shared = loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict
+    options = Options(*shared, cap, block_size)
     parts = RunningFactors(decay, axis_name), Damping(damping), FactorInverses(axis_name)
     refresher = Refresher(*parts, statistics_period, inverse_period)
     scaling = Scaling(options, refresher, example_args, example_params, seed)

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcurv._core import linalg
+
 Stored = dict[str, Array]
 
 
@@ -96,8 +98,11 @@ class Spectral(Block):
 
 def product_summary(left: Array, right: Array) -> str:
     """The `summary` of a stack of Kronecker products."""
-    sides = [
-        f"{x.shape[1]}×{x.shape[1]}" if x.ndim == 3 else f"diag {x.shape[1]}" for x in (left, right)
-    ]
-    text = " ⊗ ".join(sides)
+
+    def side(x: Array) -> str:
+        if linalg.is_blocked(x):
+            return f"{x.shape[1]} in blocks of {x.shape[2]}"
+        return f"{x.shape[1]}×{x.shape[1]}" if x.ndim == 3 else f"diag {x.shape[1]}"
+
+    text = f"{side(left)} ⊗ {side(right)}"
     return text if len(left) == 1 else f"{len(left)} × ({text})"

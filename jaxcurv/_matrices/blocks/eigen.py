@@ -15,7 +15,7 @@ from jaxcurv._matrices.blocks.base import Spectral, product_summary
 class Eigen(Spectral):
     """`(Q_A ⊗ Q_G) diag(values) (Q_A ⊗ Q_G)ᵀ`, for `values` of shape `(stack, inputs, outputs)`.
 
-    A basis is `(stack, n, n)`, or `(stack, n)` ones if its factor is diagonal.
+    A basis has its factor's shape: diagonal blocks if that has them, and ones if it is diagonal.
     """
 
     KEY = "values"

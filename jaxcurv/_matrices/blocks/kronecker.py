@@ -19,8 +19,8 @@ from jaxcurv._matrices.blocks.eigen import Eigen
 class Kronecker(Block):
     """A stack of `A ⊗ G`, which takes each matrix `X` of a stack to `A X G`.
 
-    A factor is `(stack, n, n)` where it is dense, and `(stack, n)` where it is diagonal. What is
-    stored is not the factors but the `sums` that they are made of, since those add over batches.
+    A factor is dense, in diagonal blocks or diagonal, in the shapes that `linalg` describes. What
+    is stored is not the factors but the `sums` that they are made of, since those add over batches.
     """
 
     KEY = "rows"
@@ -37,7 +37,8 @@ class Kronecker(Block):
         # outputs. One product with the trace of both weights each factor by its partner's trace.
         other_a, other_g = transposed.g, transposed.mean_inputs
         bias = a.shape[1] - other_a.shape[1]
-        other_a = jnp.pad(other_a, [(0, 0)] + [(0, bias)] * (other_a.ndim - 1))
+        columns = a.shape[2] - other_a.shape[-1] if a.ndim == 3 else bias
+        other_a = jnp.pad(other_a, [(0, 0), (0, bias), (0, columns)][: other_a.ndim])
         merged_a = linalg.add(
             linalg.scale(a, linalg.trace(g)), linalg.scale(other_a, linalg.trace(other_g))
         )
