@@ -8,6 +8,7 @@ from jaxcurv._estimation.describe import describe
 from jaxcurv._estimation.ekfac import ekfac
 from jaxcurv._estimation.estimator import fisher_estimator
 from jaxcurv._matrices.factors import Eigenfactors, Factors
+from jaxcurv._operators.jacobian import Jacobian, jacobian
 from jaxcurv._operators.operators import Operator, fisher, ggn, hessian
 from jaxcurv._operators.products import Lop, Rop, gradients
 from jaxcurv.batch_norm.precise import update_bn_stats
@@ -19,6 +20,7 @@ __all__ = [
     "Dataset",
     "Eigenfactors",
     "Factors",
+    "Jacobian",
     "Lop",
     "Operator",
     "Rop",
@@ -33,6 +35,7 @@ __all__ = [
     "gru",
     "hessian",
     "identity_loss",
+    "jacobian",
     "kfac",
     "losses",
     "plot",

@@ -5,21 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._core import linalg, replicas, trees
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import Bundle, PyTree
-from jaxcurv._estimation import modes
+from jaxcurv._estimation import modes, rows
 from jaxcurv._estimation.dataset import find_dataset
 from jaxcurv._estimation.estimator import as_arrays, estimate_batch, own_params
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import Passes, sum_over
-from jaxcurv._layers.linear import indices
 from jaxcurv._layers.plan import Terms
 from jaxcurv._matrices.blocks import Eigen
 from jaxcurv._matrices.factors import Eigenfactors, Factors
+from jaxcurv._matrices.layout import Place
+from jaxcurv._matrices.outer import Outer
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv._tracing.channels_last import channels_last
 
@@ -76,50 +76,32 @@ def _eigenvalues(problem: Bundle, bases: Statistics, *args: Any, key: Array | No
     def one_pass(index: Array) -> Statistics:
         sinks = passes.pull_back(passes.seeds(index))[1]
 
-        def values(terms: Terms, basis: Eigen) -> dict[str, Array]:
-            caught = [sinks[use.tap] for use in terms.direct + terms.transposed]
-            return {
-                Eigen.KEY: replicated(functools.partial(_squares, passes, terms))(basis, caught)
-            }
+        def values(place: Place, terms: Terms) -> dict[str, Array]:
+            one = jax.tree.map(lambda x: x[:, None], rows.sides(passes, terms, sinks))
+            outer, basis = rows.as_outer(place, terms, *one), Eigen.load(bases[place.name])
+            return {Eigen.KEY: replicated(_squares)(outer, basis)}
 
-        return {
-            b.name: values(terms, Eigen.load(bases[b.name])) for b, terms in plan.kronecker.items()
-        }
+        return {place.name: values(place, terms) for place, terms in plan.kronecker.items()}
 
     return replicas.pmean(sum_over(passes.count, one_pass), options.axis_name)
 
 
-def _squares(passes: Passes, terms: Terms, basis: Eigen, caught: list) -> Array:
+def _squares(gradients: Outer, basis: Eigen) -> Array:
     """The examples' gradients of one block, rotated into its eigenbasis, squared and summed."""
-    uses, (_, inputs, outputs) = terms.direct + terms.transposed, basis.shape
-    rows = [passes.by_example(use, x) for use, x in zip(uses, caught, strict=True)]
 
-    def sides(example: Any) -> tuple[Array, Array]:
-        """The rows of all uses, along the block's inputs and along its outputs."""
-        lefts, rights = [], []
-        for use, own in zip(uses, jax.tree.map(lambda x: x[example], rows), strict=True):
-            a, g = own.a, own.g
-            if use.tap.lookup:
-                a = jax.nn.one_hot(indices(own), use.tap.width, dtype=g.dtype)
-            left, right = (g, a) if use in terms.transposed else (a, g)
-            lefts.append(jnp.pad(left, [(0, 0), (0, 0), (0, inputs - left.shape[-1])]))
-            rights.append(right)
-        return jnp.concatenate(lefts), jnp.concatenate(rights)
-
-    def rotated(example: Any) -> list[Array]:
-        pairs = zip(sides(example), (basis.basis_a, basis.basis_g), strict=True)
-        return [linalg.rotate(x, q) for x, q in pairs]
+    def rotated(gradients: Outer) -> list[Array]:
+        pairs = zip(gradients.factors(), (basis.basis_a, basis.basis_g), strict=True)
+        return [linalg.rotate(x.reshape(-1, *x.shape[3:]), q) for x, q in pairs]
 
     outer = functools.partial(linalg.einsum, "rsi,rso->sio")
-    examples, count = len(rows[0].g), sum(x.g.shape[1] for x in rows)
-    if count == 1:
-        return outer(*(x[:, 0] ** 2 for x in jax.vmap(rotated)(jnp.arange(examples))))
+    if gradients.rows == 1:
+        return outer(*(x**2 for x in rotated(gradients)))
 
     def square(example: Array) -> Array:
+        own = jax.tree.map(lambda x: x[example][None], gradients)
         # Few rows are cheaper to rotate than their gradient; many are not.
-        if count < min(inputs, outputs):
-            return outer(*rotated(example)) ** 2
-        gradient = outer(*sides(example))
-        return basis.rotate(gradient) ** 2
+        if own.rows < min(own.shape[1:]):
+            return outer(*rotated(own)) ** 2
+        return basis.rotate(own.matrices()[0, 0]) ** 2
 
-    return sum_over(examples, square)
+    return sum_over(gradients.examples, square)

@@ -1,0 +1,369 @@
+"""The one source of rows: each example's own gradient, from one backward pass of the whole batch.
+
+A marked loss has `n` examples, and takes `k` passes to send back every column of its `√w · s`. The
+`n · k` gradients that result are the rows of a matrix `R`, and `RᵀR` is that loss's curvature. For
+`l2_loss(f).sum()`, `R` is the Jacobian of `f`.
+
+Rows are read off the taps only where the examples are proved not to interact. Every other
+parameter takes the slow way: a backward pass for each row, or a forward one for each entry.
+"""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxcurv._core import linalg, trees
+from jaxcurv._core.sharding import replicated
+from jaxcurv._core.trees import PyTree
+from jaxcurv._estimation import modes
+from jaxcurv._estimation.options import Options
+from jaxcurv._estimation.passes import Passes
+from jaxcurv._layers.linear import Linear, indices
+from jaxcurv._layers.plan import Plan, Terms
+from jaxcurv._matrices.layout import Place
+from jaxcurv._matrices.outer import Outer, map_in_pieces, products, total
+from jaxcurv._tracing.channels_last import channels_last
+from jaxcurv._tracing.graph import lengths, walk
+from jaxcurv._tracing.independence import Independence
+from jaxcurv._tracing.model import Mark, Model, trace
+from jaxcurv.losses import l2_loss
+
+# The most numbers that are ever held as whole rows: 4 GiB in float32.
+MAX_DENSE_ROWS = 2**30
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Gradients:
+    """The rows of `n` examples in `k` passes. Every leaf has the examples on its leading axis.
+
+    Attributes:
+        outers: The rows of each Kronecker block, as outer products.
+        dense: Those of other parameters, each `(n, k, *shape)`. A parameter in neither has zeros.
+        places: Where each of `outers` lies.
+        shapes: The name and shape of each parameter that has rows.
+    """
+
+    outers: tuple[Outer, ...]
+    dense: dict[str, Array]
+    places: tuple[Place, ...] = dataclasses.field(metadata=_STATIC)
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = dataclasses.field(metadata=_STATIC)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """`(n, k)`."""
+        if self.outers:
+            return self.outers[0].examples, self.outers[0].passes
+        return next(iter(self.dense.values())).shape[:2]  # type: ignore[return-value]
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return jnp.result_type(*(x.dtype for x in self.outers), *self.dense.values())
+
+    def _blocks(self) -> Iterable[tuple[Place, Outer]]:
+        return zip(self.places, self.outers, strict=True)
+
+    def outer(self, place: Place) -> Outer | None:
+        """The rows at `place`, which any layout may name, if they are outer products there."""
+        return next((x for own, x in self._blocks() if own.regions == place.regions), None)
+
+    def matrices(self, place: Place) -> Array:
+        """The rows at `place` in any case: `(n, k, stack, inputs, outputs)`."""
+        if outer := self.outer(place):
+            return outer.matrices()
+        return jax.vmap(jax.vmap(place.take))(self.leaves([x.name for x in place.regions]))
+
+    def leaves(self, names: Collection[str] | None = None) -> dict[str, Array]:
+        """The rows of the parameters `names`, by default all, each `(n, k, *shape)`."""
+        shapes = {k: shape for k, shape in self.shapes if names is None or k in names}
+        check_size(self.size, shapes)
+        leaves = {k: jnp.zeros((*self.size, *shape), self.dtype) for k, shape in shapes.items()}
+        leaves |= {k: x for k, x in self.dense.items() if k in shapes}
+        for place, outer in self._blocks():
+            for region, start in zip(place.regions, (0, place.weight.shape[1]), strict=False):
+                if region.name in shapes:
+                    part = outer.columns(start, region.shape[1]).matrices()
+                    leaves[region.name] = jax.vmap(jax.vmap(region.put))(leaves[region.name], part)
+        return leaves
+
+    def dot(self, v: Mapping[str, Array]) -> Array:
+        """`R v`, of shape `(n, k)`."""
+        parts = [outer.dot(place.take(v)) for place, outer in self._blocks()]
+        for name, x in self.dense.items():
+            parts.append(linalg.einsum("nkp,p->nk", x.reshape(*self.size, -1), v[name].ravel()))
+        return total(parts)
+
+    def combine(self, u: Array) -> dict[str, Array]:
+        """`Rᵀ u`, for `u` of shape `(n, k)`."""
+        # Zeros made from `u` vary over replicas as it does.
+        zeros = {k: jnp.zeros_like(u, shape=shape) for k, shape in self.shapes}
+        return jax.vjp(lambda v: self.dot(v).astype(u.dtype), zeros)[1](u)[0]
+
+    def squared_norms(self) -> Array:
+        """Each row's squared length: `(n, k)`."""
+        dense = [jnp.sum(x.reshape(*self.size, -1) ** 2, -1) for x in self.dense.values()]
+        return total([outer.squared_norms() for outer in self.outers] + dense)
+
+    def kernel(self, other: "Gradients") -> Array:
+        """`R Sᵀ` for the rows `S` of `other`: `(n, k, m, l)`."""
+        sides = [self] if other is self else [self, other]
+        weights = [{place.weight: x for place, x in side._blocks()} for side in sides]
+        unlike = {region.name for region in weights[0].keys() ^ weights[-1].keys()}
+        factored = [region for region in weights[0] if region.name not in unlike]
+        parts = []
+        for region in factored:
+            outers = [own[region].columns(0, region.shape[1]) for own in weights]
+            parts.append(outers[0].kernel(outers[-1]))
+        rest = set.intersection(*(side._reached() for side in sides)) - {x.name for x in factored}
+        if rest:
+            flat = [side.flat(rest) for side in sides]
+            parts.append(products(flat[0], flat[-1]).reshape(*self.size, *other.size))
+        return total(parts or [jnp.zeros((*self.size, *other.size), self.dtype)])
+
+    def flat(self, names: Collection[str] | None = None) -> Array:
+        """`leaves(names)` side by side in one matrix, with `n · k` rows."""
+        leaves = self.leaves(names).values()
+        return jnp.concatenate([x.reshape(math.prod(self.size), -1) for x in leaves], 1)
+
+    def _reached(self) -> set[str]:
+        return {*self.dense, *(region.name for place in self.places for region in place.regions)}
+
+
+def check_size(size: tuple[int, ...], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Raises if rows of these parameters, as many as `size` has entries, are too large to hold."""
+    numbers = math.prod(size) * sum(map(math.prod, shapes.values()))
+    if numbers > MAX_DENSE_ROWS:
+        largest = sorted(shapes, key=lambda name: -math.prod(shapes[name]))[:5]
+        raise ValueError(
+            f"{math.prod(size):,} whole rows would take {numbers:,} numbers (the limit is "
+            f"{MAX_DENSE_ROWS:,}). The largest parameters are:{trees.listing(largest)}"
+            "Use fewer examples or outputs at a time, or leave parameters out with wrt."
+        )
+
+
+def sides(passes: Passes, terms: Terms, sinks: dict) -> tuple[list[Array], list[Array]]:
+    """What one pass left in a block's taps: each use's `a` and `g`, by example."""
+    uses = terms.direct + terms.transposed
+
+    def read(caught: list) -> tuple[list[Array], list[Array]]:
+        rows = [passes.by_example(use, x) for use, x in zip(uses, caught, strict=True)]
+        pairs = zip(uses, rows, strict=True)
+        return [indices(x)[..., None] if use.tap.lookup else x.a for use, x in pairs], [
+            x.g for x in rows
+        ]
+
+    return replicated(read)([sinks[use.tap] for use in uses])
+
+
+def as_outer(place: Place, terms: Terms, inputs: list[Array], cotangents: list[Array]) -> Outer:
+    """Joins what `sides` gives, each with an axis of passes after that of examples."""
+    stack, width, outputs = place.weight.shape
+    width += place.bias is not None
+    pairs = []
+    for use, a, g in zip(terms.direct + terms.transposed, inputs, cotangents, strict=True):
+        left, right = (g, a) if use in terms.transposed else (a, g)
+        if left is g or not use.tap.lookup:
+            left = jnp.pad(left, [*[(0, 0)] * 4, (0, width - left.shape[-1])])
+        pairs.append((left, right))
+    return Outer.of(pairs, (stack, width, outputs))
+
+
+def _exact_plan(model: Model, names: Collection[str]) -> Plan:
+    """A plan whose taps give exact rows, with every other parameter in `probed`."""
+    plan = copy.copy(Plan(model, names, allow_unused=True))
+    uses, apart = plan.uses, Independence(model, plan.uses.flow)
+
+    def is_exact(use: Any) -> bool:
+        if isinstance(use, Linear):
+            return plan.row_examples(use) is not None and apart.holds_after(use.tap.op)
+        node = use.op.inputs[use.index]
+        own = node not in uses.flow.places or apart.holds_at(node)
+        return plan._keeps_examples_apart(use) and own and apart.holds_after(use.op)
+
+    used = [k for k in names if k in uses.unsupported or uses.linear[k] or uses.elementwise[k]]
+    faulty = {
+        place.weight.name
+        for place, terms in plan.kronecker.items()
+        if not all(map(is_exact, terms.direct + terms.transposed))
+    }
+    # A parameter is in blocks with all of its entries, or else with none.
+    for _ in plan.kronecker:
+        spoiled = [x for x in plan.kronecker if any(r.name in faulty for r in x.regions)]
+        faulty |= {region.name for place in spoiled for region in place.regions}
+    blocks = {x: terms for x, terms in plan.kronecker.items() if x.weight.name not in faulty}
+    others = [k for k in used if all(r.name != k for place in blocks for r in place.regions)]
+    plan.probed = [
+        name
+        for name in others
+        if name in uses.unsupported
+        or not all(map(is_exact, uses.linear[name] + uses.elementwise[name]))
+    ]
+    # Uses that make no one Kronecker block, as in a derivative of the model, still add up.
+    mixed = [name for name in others if name not in plan.probed]
+    plan.elementwise = {name: uses.elementwise[name] for name in mixed if uses.elementwise[name]}
+    loose = [use for name in mixed for use in uses.linear[name]]
+    plan.kronecker = blocks | {
+        Place(f"#{i}", x.region): Terms([x], []) for i, x in enumerate(loose)
+    }
+    return plan
+
+
+class RowSource:
+    """One marked loss of a traced model, ready to give the rows of the parameters `names`.
+
+    Attributes:
+        count: The passes `k`, which `options.mode` decides.
+        slow: The parameters that take the slow way.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        model: Model,
+        mark: Mark,
+        names: Collection[str],
+        key: Array | None = None,
+    ) -> None:
+        self.model, self.mark = dataclasses.replace(model, marks=[mark]), mark
+        self.shapes = {name: model.params[name].shape for name in names}
+        self.plan = _exact_plan(self.model, names)
+        self.passes = Passes(dataclasses.replace(options, rows="all"), self.plan, key, True)
+        self.count, self.slow = self.passes.count, self.plan.probed
+
+    def seed(self, index: Any) -> Array:
+        """The cotangent `√w · s` of the mark's outputs in one pass."""
+        share = 1 / math.sqrt(self.count) if self.passes.mode.random else 1
+        root = share * modes.root_weight(self.passes.weights[0])
+        return modes.weigh(root, self.passes.directions(index)[0])
+
+    def rows(self, which: Array | None = None) -> Gradients:
+        """The rows of the passes numbered `which`, by default all."""
+        which = jnp.arange(self.count, dtype=jnp.int32) if which is None else which
+        blocks = self.plan.kronecker
+        if len(which) == 1:
+            inputs, rest = self._caught(which[0])
+            cotangents, dense = jax.tree.map(lambda x: x[:, None], rest)
+        else:
+            # The inputs are the same in every pass, so they are kept once.
+            inputs = self._caught(which[0])[0]
+            one_pass = channels_last(lambda index: self._caught(index)[1])
+            rest = map_in_pieces(one_pass, which, self.footprint)
+            cotangents, dense = jax.tree.map(lambda x: x.swapaxes(0, 1), rest)
+        inputs = jax.tree.map(lambda x: x[:, None], inputs)
+        outers = {
+            place: as_outer(place, terms, a, g)
+            for (place, terms), a, g in zip(blocks.items(), inputs, cotangents, strict=True)
+        }
+        dense |= self._slowly(which) if self.slow else {}
+        shapes = tuple(self.shapes.items())
+        for place in [x for x in outers if x.name.startswith("#")]:
+            name = place.weight.name
+            part = Gradients((outers.pop(place),), {}, (place,), shapes).leaves([name])[name]
+            dense[name] = dense.get(name, 0) + part
+        if not outers and not dense:
+            name, shape = min(shapes, key=lambda x: math.prod(x[1]))
+            dense[name] = jnp.zeros((self.mark.examples, len(which), *shape), self._dtype(name))
+        return Gradients(tuple(outers.values()), dense, tuple(outers), shapes)
+
+    def _dtype(self, name: str) -> jnp.dtype:
+        return linalg.statistics_dtype(self.model.params[name].aval.dtype)
+
+    @property
+    def footprint(self) -> int:
+        """About how many numbers one backward pass holds."""
+        live = self.model.live
+        ops = [op for op in walk(self.model.program.ops) if op in live and op.outputs]
+        return 4 * max(math.prod(lengths(op.scans)) * op.outputs[0].size for op in ops)
+
+    def _caught(self, index: Any) -> tuple[list, tuple[list, dict[str, Array]]]:
+        """One pass's inputs and cotangents of each block, and its rows of the other parameters."""
+        sinks = self.passes.pull_back([self.seed(index)])[1]
+        blocks = [sides(self.passes, terms, sinks) for terms in self.plan.kronecker.values()]
+        dense = {}
+        for name, uses in self.plan.elementwise.items():
+
+            def add(caught: list, uses: list = uses, shape: tuple = self.shapes[name]) -> Array:
+                pairs = zip(uses, caught, strict=True)
+                return total(use.scatter(x, math.prod(shape)) for use, x in pairs).reshape(
+                    -1, *shape
+                )
+
+            dense[name] = replicated(add)([sinks[use].astype(self._dtype(name)) for use in uses])
+        return [a for a, _ in blocks], ([g for _, g in blocks], dense)
+
+    def _slowly(self, which: Array) -> dict[str, Array]:
+        """The rows of the parameters that the taps cannot give, by plain autodiff."""
+        mark, size = self.mark, (self.mark.examples, len(which))
+        check_size(size, {name: self.shapes[name] for name in self.slow})
+        x = {name: self.model.param_values[name] for name in self.slow}
+        outputs, pull = jax.vjp(lambda x: self.model.outputs(x)[0][0], x)
+        flat, unravel = ravel_pytree({k: jnp.zeros(y.shape, self._dtype(k)) for k, y in x.items()})
+
+        def row(number: Array) -> dict[str, Array]:
+            seed = self.seed(which[number % len(which)])
+            own = jnp.arange(mark.examples) == number // len(which)
+            seed = jnp.where(modes.along_examples(mark, own, seed.ndim), seed, 0)
+            return pull(jnp.zeros_like(outputs) + seed.astype(outputs.dtype))[0]
+
+        def column(number: Array) -> Array:
+            unit = unravel((jnp.arange(len(flat)) == number).astype(flat.dtype))
+            unit = {k: jnp.zeros_like(y) + unit[k].astype(y.dtype) for k, y in x.items()}
+            (tangent,) = jax.vjp(pull, jnp.zeros_like(outputs))[1]((unit,))
+            axes = [axis for axis in range(tangent.ndim) if axis != mark.example_axis]
+            return jax.vmap(lambda i: jnp.sum(self.seed(i) * tangent, axes).ravel(), out_axes=1)(
+                which
+            )
+
+        backward = math.prod(size) <= len(flat)
+        numbers = jnp.arange(min(math.prod(size), len(flat)), dtype=jnp.int32)
+        found = map_in_pieces(channels_last(row if backward else column), numbers, self.footprint)
+        if not backward:
+            found = replicated(
+                lambda x: jax.vmap(unravel, 1)(x.reshape(len(flat), -1).astype(flat.dtype))
+            )(found)
+        return {
+            k: y.reshape(size + self.shapes[k]).astype(self._dtype(k)) for k, y in found.items()
+        }
+
+
+def checked_output(f: Callable, params: PyTree, *args: Any) -> Array:
+    """`f(params, *args)`, once it proves to be a real array with an axis of examples."""
+    out = f(params, *args)
+    if not trees.is_array(out) or not jnp.issubdtype(out.dtype, jnp.floating):
+        found = out.dtype if trees.is_array(out) else f"a {type(out).__name__}"
+        raise TypeError(
+            f"f must return one array of real floating-point numbers, but it returned {found}. "
+            "Stack several results, or real and imaginary parts, along a last axis."
+        )
+    if not out.shape or not out.size:
+        raise ValueError(
+            f"f returned an array of shape {out.shape}. Return at least one value for each "
+            "example, with the examples on the leading axis; do not sum or average over them."
+        )
+    return out
+
+
+def jacobian_source(f: Callable, params: PyTree, args: tuple, names: Collection[str]) -> RowSource:
+    """The source whose rows are those of `f`'s Jacobian; pass `i` is output `i` of each example."""
+
+    def loss_fn(params: PyTree, *args: Any) -> Array:
+        out = checked_output(f, params, *args)
+        if out.size // len(out) > modes.MAX_EXACT_PASSES:
+            raise ValueError(
+                f"f gives {out.size // len(out):,} outputs for each example, and each takes a "
+                f"backward pass (the limit is {modes.MAX_EXACT_PASSES:,}). Return fewer, such as "
+                "one loss for each example."
+            )
+        return l2_loss(out).sum()
+
+    model = trace(loss_fn, params, args, has_aux=False)
+    return RowSource(Options(loss_fn, "exact_GGN"), model, model.marks[0], names)

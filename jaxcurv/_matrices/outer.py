@@ -1,0 +1,218 @@
+"""The examples' gradients of one weight, as sums of outer products: `Σ a gᵀ` over their rows.
+
+Two such gradients have the inner product `Σ (a·a')(g·g')`, which is cheaper than forming them while
+they have few rows (Goodfellow, 2015; Novak and others, 2022). Each method takes the cheaper way.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcurv._core.linalg import einsum
+
+# The most numbers that an intermediate result should hold; larger work is done in pieces.
+PIECE = 2**23
+
+
+def map_in_pieces(f: Callable, xs: Any, numbers: int) -> Any:
+    """`vmap(f)(xs)` in bounded memory, where one call of `f` holds about that many `numbers`."""
+    count = len(jax.tree.leaves(xs)[0])
+    pieces = math.ceil(count / max(PIECE // max(numbers, 1), 1))
+    if pieces <= 1:
+        return jax.vmap(f)(xs)
+    # A size that divides the count spares compiling `f` again for the remainder.
+    size = math.ceil(count / pieces)
+    return lax.map(
+        f, xs, batch_size=next((n for n in range(size, size // 2, -1) if count % n == 0), size)
+    )
+
+
+def total(parts: Iterable[Array]) -> Array:
+    """The sum of one or more arrays."""
+    return functools.reduce(jnp.add, parts)
+
+
+def products(x: Array, y: Array) -> Array:
+    """`x yᵀ` for two matrices. If they are one object, little more than half is computed."""
+    if x is not y or min(x.shape) < 256:
+        return einsum("ip,jp->ij", x, y)
+    top, bottom = x[: len(x) // 2], x[len(x) // 2 :]
+    corner = products(top, bottom)
+    return jnp.block([[products(top, top), corner], [corner.T, products(bottom, bottom)]])
+
+
+def _is_lookup(side: Array) -> bool:
+    return jnp.issubdtype(side.dtype, jnp.integer)
+
+
+def _overlaps(x: Array, y: Array) -> Array:
+    """From sides `(k, r, stack, f)` and `(m, l, q, stack, f)` to `(stack, k, r, m, l, q)`."""
+    if not _is_lookup(x) and not _is_lookup(y):
+        return einsum("krsf,mlqsf->skrmlq", x, y)
+    x, y = jnp.moveaxis(x, -2, 0), jnp.moveaxis(y, -2, 0)
+    if _is_lookup(x) and _is_lookup(y):
+        return x[..., None, None] == y[:, None, None, ..., 0]
+    if _is_lookup(y):
+        return jax.vmap(lambda x, y: x[..., y[..., 0]])(x, y)
+    return jax.vmap(lambda x, y: jnp.moveaxis(y, -1, 0)[x[..., 0]])(x, y)
+
+
+def _matrices(left: Array, right: Array, inputs: int, outputs: int) -> Array:
+    """`Σ left rightᵀ` over the rows: from `(n, k, r, stack, f)` to `(n, k, stack, i, o)`."""
+    if _is_lookup(right):
+        return _matrices(right, left, outputs, inputs).swapaxes(-1, -2)
+    if _is_lookup(left):
+
+        def table(ids: Array, g: Array) -> Array:
+            blank = jnp.zeros_like(g, shape=(len(g), inputs, outputs))
+            return blank.at[:, ids[0, :, 0]].add(g, mode="drop", wrap_negative_indices=False)
+
+        return jax.vmap(jax.vmap(table, 2, 1))(left, right)
+    if left.shape[2] == 1:
+        return left[:, :, 0, :, :, None] * right[:, :, 0, :, None]
+    return einsum("nkrsi,nkrso->nksio", left, right)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Outer:
+    """For each of `n` examples and `k` passes, a stack of matrices `Σ left rightᵀ`.
+
+    Attributes:
+        terms: Pairs `(left, right)`, each side `(n, k or 1, rows, stack, features)`. A side of
+            integers has one feature, the index of a one-hot row.
+        shape: `(stack, inputs, outputs)`.
+    """
+
+    terms: tuple[tuple[Array, Array], ...]
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, terms: Iterable[tuple[Array, Array]], shape: tuple[int, ...]) -> "Outer":
+        """Joins the terms whose sides differ only in their number of rows."""
+        kinds: dict[tuple, list] = {}
+        for term in terms:
+            kinds.setdefault(tuple((x.shape[1], x.dtype) for x in term), []).append(term)
+        joined = (jax.tree.map(lambda *x: jnp.concatenate(x, 2), *kind) for kind in kinds.values())
+        return cls(tuple(joined), shape)
+
+    @property
+    def examples(self) -> int:
+        return len(self.terms[0][0])
+
+    @property
+    def passes(self) -> int:
+        return max(x.shape[1] for x in self.terms[0])
+
+    @property
+    def rows(self) -> int:
+        """How many outer products make up one matrix."""
+        return sum(left.shape[2] for left, _ in self.terms)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return jnp.result_type(*self.terms[0])
+
+    def factors(self) -> tuple[Array, Array]:
+        """All terms as one, with one-hot rows spelled out: `(n, k or 1, rows, stack, features)`."""
+
+        def side(parts: tuple[Array, ...], size: int) -> Array:
+            passes = max(x.shape[1] for x in parts)
+            dense = (
+                jax.nn.one_hot(x[..., 0], size, dtype=self.dtype) if _is_lookup(x) else x
+                for x in parts
+            )
+            return jnp.concatenate([jnp.repeat(x, passes // x.shape[1], 1) for x in dense], 2)
+
+        lefts, rights = zip(*self.terms, strict=True)
+        return side(lefts, self.shape[1]), side(rights, self.shape[2])
+
+    def matrices(self) -> Array:
+        """The gradients themselves: `(n, k, stack, inputs, outputs)`."""
+        return total(_matrices(left, right, *self.shape[1:]) for left, right in self.terms)
+
+    def columns(self, start: Any, size: int) -> "Outer":
+        """The part of the matrices at `size` inputs from `start` on, which must all exist."""
+
+        def cut(left: Array, right: Array) -> tuple[Array, Array]:
+            if not _is_lookup(left):
+                return lax.dynamic_slice_in_dim(left, start, size, -1), right
+            inside = (left >= start) & (left < start + size)
+            return jnp.where(inside, left - start, 0), jnp.where(inside, right, 0)
+
+        terms = tuple(cut(*term) for term in self.terms)
+        return Outer(terms, (self.shape[0], size, self.shape[2]))
+
+    def map(self, f: Callable[["Outer"], Array], numbers: int) -> Array:
+        """`f(self)`, for an `f` that treats examples apart and holds `numbers` for each."""
+        return map_in_pieces(lambda x: f(jax.tree.map(lambda y: y[None], x))[0], self, numbers)
+
+    def _pairwise(self, other: "Outer") -> Array:
+        """The kernel `(k, m, l)` of one example, with no leading axis, by the rows' overlaps."""
+        pairs = itertools.product(self.terms, other.terms)
+        return total(
+            jnp.sum(_overlaps(a, b) * _overlaps(g, h), (0, 2, 5)) for (a, g), (b, h) in pairs
+        )
+
+    def squared_norms(self) -> Array:
+        """Each gradient's squared length: `(n, k)`."""
+        stack, inputs, outputs = self.shape
+        width = sum(x.shape[-1] for x in self.terms[0])
+        if self.rows * width >= inputs * outputs:
+            numbers = self.passes * math.prod(self.shape)
+            return self.map(lambda x: jnp.sum(x.matrices() ** 2, (2, 3, 4)), numbers)
+
+        def one_pass(example: Outer, index: Array) -> Array:
+            own = jax.tree.map(lambda x: x[index][None] if len(x) > 1 else x, example)
+            return own._pairwise(jax.tree.map(lambda x: x[None], own))[0, 0, 0]
+
+        def one_example(example: Outer) -> Array:
+            return jax.vmap(one_pass, (None, 0))(example, jnp.arange(self.passes))
+
+        return map_in_pieces(one_example, self, self.passes * stack * self.rows**2)
+
+    def kernel(self, other: "Outer") -> Array:
+        """The inner products with `other`'s gradients: `(n, k, m, l)`."""
+        (stack, inputs, outputs), passes = self.shape, self.passes * other.passes
+        # Besides the products, each pair of rows costs an entrywise product and a sum.
+        width = sum(x.shape[-1] * x.shape[1] * other.passes / self.passes for x in self.terms[0])
+        by_rows = self.rows * other.rows * (width + 32 * passes)
+        if by_rows < passes * inputs * outputs * (0.6 if other is self else 1):
+            numbers = stack * passes * self.rows * other.rows * other.examples
+            return map_in_pieces(lambda x: x._pairwise(other), self, numbers)
+
+        def flat(x: Outer) -> Array:
+            return x.matrices().reshape(x.examples * x.passes, -1)
+
+        def part(start: Any, size: int) -> Array:
+            x = flat(self.columns(start, size))
+            return products(x, x if other is self else flat(other.columns(start, size)))
+
+        count = max(x.examples * x.passes for x in (self, other))
+        size = min(max(PIECE // (count * stack * outputs), 1), inputs)
+        result = part(0, inputs % size or size)
+        if size < inputs:
+            starts = jnp.arange(inputs % size or size, inputs, size, dtype=jnp.int32)
+            result = lax.scan(lambda x, start: (x + part(start, size), None), result, starts)[0]
+        return result.reshape(self.examples, self.passes, other.examples, other.passes)
+
+    def dot(self, matrices: Array) -> Array:
+        """The inner products with a stack of `matrices`: `(n, k)`."""
+
+        def term(left: Array, right: Array, x: Array) -> Array:
+            if _is_lookup(right) or left.shape[1] > right.shape[1]:
+                return term(right, left, x.swapaxes(1, 2))
+            if _is_lookup(left):
+                return jnp.sum(
+                    x[jnp.arange(len(x))[None, None, None], left[..., 0]] * right, (2, 3, 4)
+                )
+            return jnp.sum(einsum("nkrsi,sio->nkrso", left, x) * right, (2, 3, 4))
+
+        return total(term(left, right, matrices) for left, right in self.terms)
