@@ -10,6 +10,7 @@ Array([1., 4.], dtype=float32)
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcurv._core import linalg, trees
@@ -27,6 +28,7 @@ __all__ = [
     "convex",
     "gaussian_negative_log_likelihood",
     "l2_loss",
+    "score_function",
     "sigmoid_binary_cross_entropy",
     "softmax_cross_entropy",
     "softmax_cross_entropy_with_integer_labels",
@@ -252,6 +254,99 @@ def gaussian_negative_log_likelihood(
     log_variance = jnp.zeros_like(residual) + jnp.broadcast_to(log_variance, residual.shape)
     values = (residual**2 * jnp.exp(-log_variance) + log_variance + math.log(2 * math.pi)) / 2
     return mark(_GAUSSIAN, values, jnp.stack([residual, log_variance], -1))
+
+
+def _signs(key: Array, like: Array) -> Array:
+    return jnp.zeros_like(like) + jax.random.rademacher(key, like.shape, like.dtype)
+
+
+def _score_root(parts: Array) -> Root:
+    return lambda z: z
+
+
+# Signs keep apart the samples, and the real and imaginary parts, that share one backward pass.
+_SCORES = {
+    centered: Loss(
+        "score_function",
+        lambda parts: _signs(jax.random.key(0, impl="threefry2x32"), parts),
+        lambda noise, parts: noise.draw(_signs, parts),
+        _score_root,
+        _score_root,
+        scored=True,
+        centered=centered,
+    )
+    for centered in (False, True)
+}
+# Told by its identity from a zero that the user has passed.
+_NO_BASELINE = float(np.zeros(()))
+
+
+@jax.custom_jvp
+def _scored(log_density: Array, value: Array, advantage: Array) -> Array:
+    return value
+
+
+@_scored.defjvp
+def _scored_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return _scored(*primals), jnp.real(jnp.conj(primals[2]) * tangents[0])
+
+
+def score_function(
+    log_density: ArrayLike,
+    cost: ArrayLike,
+    baseline: ArrayLike = _NO_BASELINE,
+    *,
+    centered: bool = False,
+) -> Array:
+    """Marks samples that were drawn from the model: a policy's actions, a wave function's walkers.
+
+    Element by element, the value is `cost` and the gradient `(cost - baseline) · ∇log_density`
+    (REINFORCE; Williams, 1992). In every mode the curvature is `∇log_density ∇log_densityᵀ`,
+    whatever the cost's sign or size. With complex arguments and real parameters, all three are the
+    real parts, with the cost and the first factor conjugated.
+
+    Args:
+        log_density: That of each sample under the model. For a wave function it is `2 log ψ`.
+        cost: What to minimise, such as a negated return or a local energy. It is held constant.
+        baseline: Also held constant. The mean cost is a good one.
+        centered: For a density that is not normalised. Operators and `natural_gradient` then take
+            the weighted mean of `∇log_density` off the curvature; Kronecker factors do not. The
+            gradient is centred by passing the mean cost as `baseline`.
+
+    >>> import jax, jax.numpy as jnp, jaxcurv
+    >>> def loss_fn(logits):
+    ...     return jaxcurv.losses.score_function(jax.nn.log_softmax(logits)[0], cost=-3.0)
+    >>> jax.value_and_grad(loss_fn)(jnp.zeros(2))
+    (Array(-3., dtype=float32), Array([-1.5,  1.5], dtype=float32))
+    """
+    if centered and baseline is _NO_BASELINE:
+        warnings.warn(
+            "centered=True has no baseline, so the gradient is wrong unless the mean cost is zero. "
+            "Pass baseline=cost.mean(), or baseline=0.0 if you have subtracted it.",
+            stacklevel=2,
+        )
+    log_density = jnp.asarray(log_density)
+    if not jnp.issubdtype(log_density.dtype, jnp.inexact):
+        raise TypeError(f"log_density is {log_density.dtype}. Pass floating-point numbers.")
+    shape = log_density.shape
+
+    def constant(name: str, x: ArrayLike) -> Array:
+        x = lax.stop_gradient(jnp.asarray(x))
+        if x.ndim > len(shape) or any(
+            n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)
+        ):
+            raise ValueError(
+                f"{name} has shape {x.shape}, which does not broadcast to log_density's, {shape}. "
+                "Give each sample one log-density and one cost."
+            )
+        return jnp.broadcast_to(x, shape)
+
+    cost, baseline = constant("cost", cost), constant("baseline", baseline)
+    dtype = jnp.result_type(log_density, cost, baseline)
+    cost, baseline = cost.astype(dtype), baseline.astype(dtype)
+    values = _scored(log_density, cost.real, cost - baseline)
+    parts = [log_density.real, log_density.imag] if jnp.iscomplexobj(log_density) else [log_density]
+    return mark(_SCORES[bool(centered)], values, jnp.stack(parts, -1))
 
 
 def convex(

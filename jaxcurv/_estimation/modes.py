@@ -59,6 +59,12 @@ def check_marks(mode: Mode, marks: Sequence[Mark]) -> None:
             )
 
 
+def for_marks(mode: Mode, marks: Sequence[Mark]) -> Mode:
+    """`mode`, or an exact one for scores, where that means the same and takes two passes or one."""
+    few = sum(mark.outputs_per_example for mark in marks) <= 2
+    return find_mode("exact") if few and all(mark.loss.scored for mark in marks) else mode
+
+
 def check_key(mode: Mode, key: Array | None) -> None:
     """Raises if `mode` draws random numbers and has no key."""
     if mode.random and key is None:

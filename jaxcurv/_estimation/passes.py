@@ -47,7 +47,8 @@ class Passes:
     def __init__(
         self, options: Options, plan: Plan, key: Array | None, by_example: bool = False
     ) -> None:
-        self.options, self.plan, self.mode = options, plan, options.kind
+        self.options, self.plan = options, plan
+        self.mode = modes.for_marks(options.kind, plan.model.marks)
         model, axis_name = plan.model, options.axis_name
         modes.check_marks(self.mode, model.marks)
         modes.check_key(self.mode, key)

@@ -51,6 +51,15 @@ def fisher_product(options: Options, params: PyTree, args: tuple, key: Array | N
     weights = model.weights(lambda shape, dtype: replicas.vary(jnp.zeros(shape, dtype), axis_name))
     roots = [modes.root_weight(lax.stop_gradient(w)) for w in weights]
 
+    def score(mark: Mark, root: Array, u: Array) -> Array:
+        """`w · u`, which a score function's curvature gives in every mode."""
+        w, axes = root * root, range(root.ndim)
+        if mark.loss.centered:
+            u = u.astype(linalg.statistics_dtype(u.dtype))
+            mean = linalg.ratio(*replicas.pmean((modes.weigh(w, u).sum(axes), w.sum()), axis_name))
+            u = u - jnp.broadcast_to(mean, u.shape)
+        return modes.weigh(w, u)
+
     def exact(tangents: list[Array]) -> list[Array]:
         results = []
         for mark, y, others, w, u in zip(model.marks, wide, targets, roots, tangents, strict=True):
@@ -70,7 +79,11 @@ def fisher_product(options: Options, params: PyTree, args: tuple, key: Array | N
         return [total / count for total in sum_over(count, one_pass)]
 
     def product(v: dict[str, Array]) -> dict[str, Array]:
-        pairs = zip((exact if mode.exact else sampled)(push(v)), outputs, strict=True)
+        tangents = push(v)
+        results = (exact if mode.exact else sampled)(tangents)
+        for i, mark in enumerate(model.marks):
+            results[i] = score(mark, roots[i], tangents[i]) if mark.loss.scored else results[i]
+        pairs = zip(results, outputs, strict=True)
         return pull([jnp.zeros_like(y) + u.astype(y.dtype) for u, y in pairs])[0]
 
     return _over_replicas(product, x, options)
@@ -92,7 +105,7 @@ def _project(marks: list[Mark], seeds: list[Array], tangents: list[Array]) -> li
     overlaps: dict[int, Array] = defaultdict(int)  # type: ignore[arg-type]
     for mark, s, u in zip(marks, seeds, tangents, strict=True):
         axes = [axis for axis in range(s.ndim) if axis != mark.example_axis]
-        overlaps[mark.examples] += jnp.sum(s * u, axes)
+        overlaps[mark.examples] += jnp.sum(s * u, axes) * (not mark.loss.scored)
     pairs = zip(marks, seeds, strict=True)
     return [s * modes.along_examples(mark, overlaps[mark.examples], s.ndim) for mark, s in pairs]
 

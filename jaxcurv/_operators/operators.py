@@ -21,7 +21,7 @@ from jaxcurv._estimation.estimator import as_arrays
 from jaxcurv._estimation.options import Options
 from jaxcurv._matrices.base import Matrix, Product, Space, check_damping
 from jaxcurv._matrices.display import Table
-from jaxcurv._operators import matvecs
+from jaxcurv._operators import centres, matvecs
 from jaxcurv._tracing.channels_last import channels_last
 
 _STATIC = {"static": True}
@@ -128,7 +128,8 @@ class _Batch(Operator):
     def multiply(self, v: dict[str, Array]) -> dict[str, Array]:
         if self.data is None:
             return _compiled_product(self.problem, v, key=self.key)
-        return self.data.pool(_product, self.problem, v, key=self.key)
+        product, means = self.data.pool(_uncentred_product, self.problem, v, key=self.key)
+        return centres.shifted(product, v, means, -1)
 
     def prepare(self) -> Product:
         return self.multiply if self.data else channels_last(_prepare(self.problem, (), self.key))
@@ -144,6 +145,12 @@ def _prepare(problem: Bundle, batch: tuple, key: Array | None) -> Product:
 
 def _product(problem: Bundle, v: dict[str, Array], *batch: Any, key: Array | None = None) -> PyTree:
     return channels_last(lambda v: _prepare(problem, batch, key)(v))(v)
+
+
+def _uncentred_product(problem: Bundle, v: dict[str, Array], *batch: Any, **key: Any) -> tuple:
+    product, options, params, _ = problem.open()
+    means = centres.centres(options, params, batch) if product is matvecs.fisher_product else []
+    return centres.shifted(_product(problem, v, *batch, **key), v, means, 1), means
 
 
 _compiled_product = jax.jit(_product)

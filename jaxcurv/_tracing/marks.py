@@ -68,6 +68,8 @@ class Loss:
         sample: Takes a `Noise` first; `∂ℓ/∂outputs` at targets drawn from the model.
         fisher_root: Gives the map `z ↦ S z` over the last axis, where `S Sᵀ` is ℓ's Fisher.
         hessian_root: The same for ℓ's Hessian.
+        scored: Whether it is `score_function`'s, whose value says nothing about a step.
+        centered: Whether the weighted mean of its outputs' gradients is to be taken off them.
     """
 
     name: str
@@ -75,6 +77,8 @@ class Loss:
     sample: Callable[..., Array] | None = None
     fisher_root: Callable[..., Root] | None = None
     hessian_root: Callable[..., Root] | None = None
+    scored: bool = False
+    centered: bool = False
 
     def __repr__(self) -> str:
         return self.name
