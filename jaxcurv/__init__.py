@@ -3,6 +3,9 @@
 import sys
 
 from jaxcurv import _released, batch_norm, gru, losses, plot, spectrum
+from jaxcurv._analysis.influence import TopExamples, influence, self_influence
+from jaxcurv._analysis.laplace import laplace
+from jaxcurv._analysis.posterior import Posterior, Prediction
 from jaxcurv._estimation.dataset import Dataset
 from jaxcurv._estimation.describe import describe
 from jaxcurv._estimation.ekfac import ekfac
@@ -23,7 +26,10 @@ __all__ = [
     "Jacobian",
     "Lop",
     "Operator",
+    "Posterior",
+    "Prediction",
     "Rop",
+    "TopExamples",
     "accumulate_gradients",
     "batch_norm",
     "describe",
@@ -35,11 +41,14 @@ __all__ = [
     "gru",
     "hessian",
     "identity_loss",
+    "influence",
     "jacobian",
     "kfac",
+    "laplace",
     "losses",
     "plot",
     "scale_by_kfac",
+    "self_influence",
     "spectrum",
     "update_bn_stats",
 ]

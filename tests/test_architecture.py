@@ -10,8 +10,8 @@ import jaxcurv
 PACKAGE = pathlib.Path(jaxcurv.__file__).parent
 # A module imports only from those before it.
 ORDER = """
-_core _tracing _matrices gru batch_norm _layers losses _estimation _operators _analysis optim
-spectrum plot _released __init__
+_core _tracing _matrices gru batch_norm _layers losses _estimation _operators optim
+spectrum plot _analysis _released __init__
 """
 
 

@@ -31,7 +31,7 @@ MAX_KERNEL_SIZE = 2**30
 _STATIC = {"static": True}
 
 
-class _Ordered:
+class Ordered:
     """A data set whose every pass is checked against the first, since rows go by position."""
 
     def __init__(self, data: Dataset) -> None:
@@ -65,7 +65,7 @@ class Jacobian:
 
     problem: Bundle
     batch: Bundle | None
-    data: _Ordered | None = dataclasses.field(metadata=_STATIC)
+    data: Ordered | None = dataclasses.field(metadata=_STATIC)
     names: tuple[str, ...] = dataclasses.field(metadata=_STATIC)
     space: Space = dataclasses.field(metadata=_STATIC)
 
@@ -284,4 +284,4 @@ def jacobian(f: Callable, params: PyTree, *args: Any, wrt: PyTree = None) -> Jac
     problem, batch = jax.tree.map(
         jnp.asarray, (Bundle.of((f, params)), None if data else Bundle.of(args))
     )
-    return Jacobian(problem, batch, _Ordered(data) if data else None, names, Space.of(params))
+    return Jacobian(problem, batch, Ordered(data) if data else None, names, Space.of(params))

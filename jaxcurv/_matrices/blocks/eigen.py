@@ -31,6 +31,14 @@ class Eigen(Spectral):
         """The coordinates of `x` along the eigenvectors."""
         return linalg.sandwich(self.basis_a, x, self.basis_g, transpose=True)
 
+    def rotate_inputs(self, a: Array) -> Array:
+        """The coordinates of input rows `(..., stack, inputs)` along the eigenvectors of `A`."""
+        return linalg.rotate(a.reshape(-1, *a.shape[-2:]), self.basis_a).reshape(a.shape)
+
+    def rotate_outputs(self, g: Array) -> Array:
+        """The same for cotangent rows `(..., stack, outputs)` and `G`."""
+        return linalg.rotate(g.reshape(-1, *g.shape[-2:]), self.basis_g).reshape(g.shape)
+
     def apply(self, f: Callable[[Array], Array], x: Array) -> Array:
         return linalg.sandwich(self.basis_a, f(self.values) * self.rotate(x), self.basis_g)
 

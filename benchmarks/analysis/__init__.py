@@ -1,0 +1,1 @@
+"""`laplace` and `influence` beside laplace-torch and kronfluence."""

@@ -1,0 +1,1 @@
+"""What curvature says of a trained model: its uncertainty, and which examples shaped it."""

@@ -1,0 +1,138 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxcurv
+from tests._analysis import models
+from tests._analysis.models import DATA, PARAMS, dataset, dense, sequence_losses
+from tests.dense_answers import assert_close, normal
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def test_scores_of_masked_sequences_equal_dense_algebra():
+    factors = jaxcurv.ekfac(models.summed_loss, PARAMS, *DATA, mode="empirical")
+    g, matrix = dense()[3], np.asarray(factors.to_dense())
+    answer = g @ np.linalg.solve(matrix + 0.1 * np.eye(len(matrix)), g.T)
+    options, data = {"curvature": factors, "damping": 0.1}, dataset(DATA, 3)
+    assert_close(jaxcurv.influence(sequence_losses, PARAMS, data, data, **options), answer)
+    assert_close(jaxcurv.self_influence(sequence_losses, PARAMS, data, **options), np.diag(answer))
+
+
+X = normal(60, 4)
+Y = (X @ [2.0, -1.0, 0.5, 0.0] + normal(60) > 0).astype(float)
+A, DAMPING = np.c_[np.ones(len(X)), X], 0.02
+TRAIN, QUERIES = dataset((X[5:], Y[5:]), 20), (X[:5], Y[:5])
+
+
+def losses(p, x, y):
+    return jaxcurv.losses.sigmoid_binary_cross_entropy(x @ p["w"] + p["b"], y)
+
+
+def loss_fn(p, x, y):
+    return losses(p, x, y).mean()
+
+
+def retrain(kept):
+    """The minimum, the examples' gradients and the Hessian, by Newton's method."""
+    theta = np.zeros(5)
+    for _ in range(12):
+        p = 1 / (1 + np.exp(-A @ theta))
+        g, h = A * (p - Y)[:, None], A[kept].T * (p * (1 - p))[kept] @ A[kept] / 55
+        theta -= np.linalg.solve(h + DAMPING * np.eye(5), g[kept].sum(0) / 55 + DAMPING * theta)
+    return theta, g, h
+
+
+THETA, G, H = retrain(np.arange(5, 60))
+FIT = {"b": THETA[0], "w": THETA[1:]}
+SCORES = G[:5] @ np.linalg.solve(H + DAMPING * np.eye(5), G[5:].T)
+
+
+@functools.cache
+def curvatures():
+    factors = jaxcurv.fisher_estimator(loss_fn, "exact")(FIT, X[5:], Y[5:]).factors
+    return jaxcurv.ggn(loss_fn, FIT, X[5:], Y[5:]), factors
+
+
+def scores(f=losses, queries=QUERIES, train=TRAIN, **options):
+    options = {"curvature": curvatures()[0], "damping": DAMPING} | options
+    return jaxcurv.influence(f, FIT, queries, train, **options)
+
+
+def test_scores_predict_retraining_without_each_example():
+    def query_losses(theta):
+        return np.logaddexp(0, A[:5] @ theta) - Y[:5] * (A[:5] @ theta)
+
+    without = [retrain(np.delete(np.arange(5, 60), i))[0] for i in range(55)]
+    changes = np.transpose([query_losses(x) - query_losses(THETA) for x in without])
+    found = np.asarray(scores())
+    assert_close(found, SCORES)
+    assert min(stats.spearmanr(*pair)[0] for pair in zip(found, changes, strict=True)) > 0.99
+    assert_close(found / 55, changes, 0.2)
+
+
+def test_an_iterative_solve_agrees_or_warns():
+    assert_close(scores(solver={"preconditioner": curvatures()[1]}), SCORES, 1e-7)
+    with pytest.warns(RuntimeWarning, match="did not converge"):
+        scores(solver={"max_steps": 1})
+
+
+def test_self_influence_under_an_operator_is_the_diagonal():
+    found = jaxcurv.self_influence(losses, FIT, QUERIES, curvature=curvatures()[0], damping=DAMPING)
+    assert_close(found, np.diag(G[:5] @ np.linalg.solve(H + DAMPING * np.eye(5), G[:5].T)))
+
+
+@pytest.mark.parametrize("k", [3, 70])
+def test_top_examples_are_the_greatest_scores(k):
+    top, order = scores(top_k=k), np.argsort(-SCORES)[:, :k]
+    np.testing.assert_array_equal(top.indices, order)
+    assert_close(top.scores, np.take_along_axis(SCORES, order, 1))
+
+
+def test_wrt_inverts_the_submatrix_and_jit_changes_nothing():
+    def restricted(op, queries, train):
+        return scores(losses, queries, train, curvature=op, wrt={"b": False, "w": True})
+
+    answer = G[:5, 1:] @ np.linalg.solve(H[1:, 1:] + DAMPING * np.eye(4), G[5:, 1:].T)
+    assert_close(jax.jit(restricted)(curvatures()[0], QUERIES, (X[5:], Y[5:])), answer)
+
+
+def test_parameters_without_curvature_are_warned_of():
+    factors = jaxcurv.ekfac(loss_fn, FIT, X[5:], Y[5:], wrt={"b": False, "w": True})
+    with pytest.warns(UserWarning, match="divided by damping alone:\n  b\n"):
+        found = scores(curvature=factors)
+    assert_close(found, G[:5] @ np.linalg.solve(factors.to_dense() + DAMPING * np.eye(5), G[5:].T))
+
+
+def test_several_passes_agree_unless_the_order_changes():
+    class Shuffled:
+        rng = np.random.default_rng(0)
+
+        def __iter__(self):
+            order = self.rng.permutation(20)
+            yield X[order], Y[order]
+
+    assert_close(scores(queries_per_pass=3), SCORES)
+    with pytest.raises(ValueError, match="Turn off shuffling"):
+        scores(train=jaxcurv.Dataset(Shuffled()), queries_per_pass=3)
+
+
+def test_a_nan_is_not_hidden_by_keeping_the_top():
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        scores(train=(X[:20], np.r_[Y[:19], -np.nan]), top_k=3)
+
+
+def test_bad_input_is_refused():
+    with pytest.raises(ValueError, match="one loss for each example"):
+        scores(loss_fn)
+    with pytest.raises(TypeError, match=r"jaxcurv.Dataset\(train\)"):
+        scores(train=[QUERIES, QUERIES])
+    with pytest.raises(TypeError, match="curvature is a str"):
+        scores(curvature="ekfac")
+    with pytest.raises(ValueError, match=r"damping=-1\.0"):
+        scores(damping=-1.0)
+    with pytest.raises(ValueError, match="share a block"):
+        scores(curvature=curvatures()[1], wrt={"b": False, "w": True})
