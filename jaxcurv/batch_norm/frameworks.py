@@ -31,6 +31,7 @@ class Layer(NamedTuple):
       restart: leaves and values that make the layer store the next batch's own statistics.
       settle: leaves and values that make the layer take `moments` as a mature average.
       copies: leaves that must end up equal to `moments`.
+      cumulative: whether `rows` may count batches, and so must be zero before each pass.
     """
 
     moments: tuple[str, str]
@@ -38,6 +39,7 @@ class Layer(NamedTuple):
     restart: tuple[tuple[str, int], ...] = ()
     settle: tuple[tuple[str, int], ...] = ()
     copies: tuple[str, ...] = ()
+    cumulative: bool = False
 
     def names(self) -> set[str]:
         """Every leaf that belongs to the layer."""
@@ -83,7 +85,8 @@ def _named_layers(leaves: dict[str, Any]) -> Iterator[Layer]:
     for name in leaves:
         if f"/{name}".endswith("/mean"):  # Flax, or with `rows`, jaxcurv.
             at = name.removesuffix("mean")
-            yield Layer((name, f"{at}var"), f"{at}rows" if f"{at}rows" in leaves else None)
+            rows = f"{at}rows" if f"{at}rows" in leaves else None
+            yield Layer((name, f"{at}var"), rows, cumulative=rows is not None)
         elif name.endswith("/mean_ema/average"):  # Haiku.
             at = name.removesuffix("mean_ema/average")
             hidden = f"{at}mean_ema/hidden", f"{at}var_ema/hidden"
@@ -142,6 +145,8 @@ def restarted(layers: Sequence[Layer], old: Leaves, moments: Array) -> Leaves:
     new = dict(old)
     for layer, values in _split(layers, old, moments):
         new |= {name: jnp.full_like(old[name], value) for name, value in layer.restart}
+        if layer.cumulative and layer.rows:
+            new[layer.rows] = jnp.zeros_like(old[layer.rows])
         for name, value in zip(layer.moments, values, strict=True):
             new[name] = value.astype(working_dtype(layer, old[name]))
     return new

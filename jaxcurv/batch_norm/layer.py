@@ -1,7 +1,7 @@
 """The layer, and its running statistics."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,8 @@ class Stats(NamedTuple):
       mean: the running mean, `(features,)`.
       var: the running unbiased variance, `(features,)`.
       rows: how many values each feature had in the latest training batch, a scalar.
-        `update_bn_stats` needs it to pool unbiased variances.
+        `update_bn_stats` needs it to pool unbiased variances. With `momentum=None`, from the second
+        batch on, it is minus the number of batches averaged.
     """
 
     mean: Array
@@ -51,7 +52,7 @@ def apply(
     eps: float = 1e-5,
     axis_name: AxisName = None,
     *,
-    momentum: float = 0.1,
+    momentum: float | None = 0.1,
     mask: ArrayLike | None = None,
 ) -> tuple[Array, Stats]:
     """Returns `(x - mean) / √(var + eps) * scale + shift`, and the new statistics.
@@ -64,7 +65,8 @@ def apply(
       axis: the axis of the features. The positions along all the other axes are the rows.
       eps: added to the variance.
       axis_name: the mapped axis or axes whose replicas pool their rows in training.
-      momentum: the batch's weight in the moving average, as in PyTorch.
+      momentum: the batch's weight in the moving average, as in PyTorch. `None` gives all batches
+        since `init` the same weight.
       mask: true at the rows that count. Its shape is that of `x` without `axis`, or a leading part
         of that, such as `(batch,)`. The other rows may hold anything, and give zeros.
 
@@ -117,13 +119,20 @@ def apply(
     return masked(y).astype(dtype), stats
 
 
-def _moved(old: Stats, batch: Stats, momentum: float) -> Stats:
+def _moved(old: Stats, batch: Stats, momentum: float | None) -> Stats:
     """One step of the moving average, or none for a batch whose rows are all masked."""
+    weight: Any = momentum
+    rows = batch.rows
+    if weight is None:
+        # The count shares a leaf with the rows, since stored statistics have no other.
+        count = jnp.where(old.rows < 0, -old.rows, jnp.sign(old.rows)) + 1
+        weight = 1 / count
+        rows = jnp.where(batch.rows > 0, jnp.where(count > 1, -count, rows), old.rows)
 
     def move(a: Array, b: Array) -> Array:
-        return jnp.where(batch.rows > 0, (1 - momentum) * a + momentum * b, a).astype(a.dtype)
+        return jnp.where(batch.rows > 0, (1 - weight) * a + weight * b, a).astype(a.dtype)
 
-    rows = batch.rows.astype(jnp.result_type(old.rows))
+    rows = rows.astype(jnp.result_type(old.rows))
     return Stats(move(old.mean, batch.mean), move(old.var, batch.var), rows)
 
 
@@ -139,7 +148,7 @@ def _live_rows(mask: ArrayLike, shape: tuple[int, ...], axis: int) -> tuple[Arra
     return jnp.expand_dims(jnp.expand_dims(mask, range(mask.ndim, len(shape))), axis), rows
 
 
-def _check(params: dict, stats: Stats, x: Array, train: bool, axis: int, momentum: float) -> None:
+def _check(params: dict, stats: Stats, x: Array, train: bool, axis: int, momentum: Any) -> None:
     for name, value in ("train", train), ("axis", axis):
         if isinstance(value, jax.core.Tracer):
             raise TypeError(f"{name} is traced, but shapes the program. Make it a static argument.")
@@ -153,7 +162,7 @@ def _check(params: dict, stats: Stats, x: Array, train: bool, axis: int, momentu
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"axis={axis}, but x has shape {x.shape}. Pass the axis of its features.")
     if isinstance(momentum, int | float) and not 0 <= momentum <= 1:
-        raise ValueError(f"momentum={momentum} is the batch's weight. Pass a value from 0 to 1.")
+        raise ValueError(f"momentum={momentum} is the batch's weight. Pass 0 to 1, or None.")
     size, like = (x.shape[axis],), f"a layer for axis={axis} of x, whose shape is {x.shape}"
     matching_leaves(params, {"scale": size, "shift": size}, "params", like)
     matching_leaves(stats, {"mean": size, "var": size, "rows": ()}, "stats", like)

@@ -274,7 +274,7 @@ def _begin(
     mean, var = jnp.abs(new.moments)
     scale = jnp.stack([mean + jnp.sqrt(var * gains[1]), var + mean * mean / gains[1]])
     gap = jnp.abs(from_one - new.moments - (1 - gains))
-    drifts = (_reached(gains, new) & (size > 0) & ~(gap <= 1e-2 * scale + 1e-6)).any(0)
+    drifts = _reached(gains, new) & (size > 0) & ~(gap <= 1e-2 * scale + 1e-6).all(0)
     faults = jnp.pad(_DRIFTS * drifts.astype(jnp.int32), (0, len(new.strays)))
     zeros = jnp.zeros_like(new.moments)
     empty = _Pool(zeros, zeros, zeros[0], faults, faults.max())
@@ -300,7 +300,7 @@ def _add(
     if population:
         delta = delta.at[1].add((1 - share) * delta[0] * delta[0])
     # Kahan's summation keeps the small late steps from being rounded away.
-    step = jnp.where(live, share * delta, 0) + pool.error
+    step = jnp.where(live[None], share[None] * delta, 0) + pool.error
     moments = pool.moments + step
     woke = (gains == 0) & (size > 0) & (new.moments != start) & ~jnp.isnan(start)
     bad_size = ~(jnp.isfinite(size) & (size >= 0))
@@ -319,7 +319,7 @@ def _finish(
     total, fault = pmean((pool.weight, pool.fault.astype(float)), axes)
     live = total > 0
     share = jnp.where(live, pool.weight / total, 0)
-    mean, var = pmean(share * pool.moments, axes)
+    mean, var = pmean(share[None] * pool.moments, axes)
     if population and axes:
         var += pmean(share * jnp.square(pool.moments[0] - mean), axes)
     failed = (fault > 0) | ~live.any()

@@ -18,6 +18,8 @@ from jaxcurv.gru.params import Cell
 
 # Rows (time steps × batch) in a chunk: enough to amortise the sums of weight gradients.
 _CHUNK_ROWS = 512
+# What stands for a symbolic batch size.
+_USUAL_BATCH = 64
 # The most steps that share one input product when no derivative is taken.
 _UNROLL = 5
 
@@ -75,7 +77,7 @@ def scan(
     # The Fisher estimator differentiates this body to find the weights' rows, and is fastest on the
     # textbook's loop. Everyone else needs only its value. The compiler drops the loop not needed.
     h, states = lax.scan(_recomputed(advance) if remat else advance, h0, _swap((xs, live)))
-    if not xs.size:
+    if any(isinstance(n, int) and n == 0 for n in xs.shape):
         return h, _swap(states)
     values = _infer(*lax.stop_gradient((weights, xs, h0)), live)
     return _with_derivative_of((h, _swap(states)), values)
@@ -93,7 +95,8 @@ _with_derivative_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
 def _infer(weights: Cell, xs: Array, h0: Array, live: Array | None) -> tuple[Array, Array]:
     """The value of `scan`, by a loop that is fast to run but would be slow to differentiate."""
     time = xs.shape[1]
-    length = max(n for n in range(1, _UNROLL + 1) if time % n == 0)
+    # A symbolic length, as `jax.export` allows, has no known divisor.
+    length = max(n for n in range(1, _UNROLL + 1) if time % n == 0) if isinstance(time, int) else 1
 
     # Reading and writing in place spares the copies that make the arrays time-major and back.
     def write(carry: tuple, inputs: tuple) -> tuple[tuple, None]:
@@ -101,14 +104,14 @@ def _infer(weights: Cell, xs: Array, h0: Array, live: Array | None) -> tuple[Arr
         h = _mix(_gates(weights, projected, h, live), h)
         return (t + 1, h, lax.dynamic_update_index_in_dim(states, h, t, 1)), None
 
-    def read(carry: tuple, _: None) -> tuple[tuple, None]:
+    def read(carry: tuple, _: Array) -> tuple[tuple, None]:
         x, mask = jax.tree.map(
             lambda x: lax.dynamic_slice_in_dim(x, carry[0], length, 1), (xs, live)
         )
         return lax.scan(write, carry, _swap((_project(weights, x), mask)), unroll=True)
 
-    states = lax.broadcast_in_dim(jnp.zeros_like(h0), (len(h0), time, h0.shape[1]), (0, 2))
-    return lax.scan(read, (jnp.uint32(0), h0, states), length=time // length)[0][1:]
+    states = lax.broadcast_in_dim(jnp.zeros_like(h0), (h0.shape[0], time, h0.shape[1]), (0, 2))
+    return lax.scan(read, (jnp.uint32(0), h0, states), jnp.arange(time // length))[0][1:]
 
 
 def _swap(tree: PyTree) -> PyTree:
@@ -122,7 +125,7 @@ def _scan_jvp(remat: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tupl
     xs, d_xs, live = _swap((xs, d_xs, live))
     time, batch, _ = xs.shape
     length = _chunk_length(time, batch)
-    if extra := -time % length:
+    if length > 1 and (extra := -time % length):
         live = jnp.ones((time, 1, 1), bool) if live is None else live
         padding = (0, extra), (0, 0), (0, 0)
         xs, d_xs, live = (jnp.pad(x, padding) for x in (xs, d_xs, live))
@@ -133,7 +136,7 @@ def _scan_jvp(remat: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tupl
 
     h, (hs, gates) = lax.scan(advance, h0, (xs, live))
     chunks = jax.tree.map(
-        lambda x: x.reshape(len(x) // length, length, *x.shape[1:]), (xs, d_xs, live, hs, gates)
+        lambda x: x.reshape(x.shape[0] // length, length, *x.shape[1:]), (xs, d_xs, live, hs, gates)
     )
     states = jnp.concatenate([hs[1:], h[None]])
     # Without recomputation, the transpose would stack every product of gates over all of time.
@@ -144,7 +147,10 @@ def _scan_jvp(remat: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tupl
 
 def _chunk_length(time: int, batch: int) -> int:
     """The number of steps, between half a full chunk and a full one, that needs least padding."""
-    most = max(1, min(time, _CHUNK_ROWS // max(batch, 1)))
+    if not isinstance(time, int):
+        return 1
+    rows = max(batch, 1) if isinstance(batch, int) else _USUAL_BATCH
+    most = max(1, min(time, _CHUNK_ROWS // rows))
     return min(range(most, most // 2, -1), key=lambda length: -time % length)
 
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxcurv import batch_norm
+from jaxcurv import batch_norm, update_bn_stats
 
 
 def normal(*shape, seed=0, dtype="float32"):
@@ -207,3 +207,23 @@ def test_bad_input_is_named(change, error, message):
 def test_a_traced_train_flag_is_named():
     with pytest.raises(TypeError, match="train is traced"):
         jax.jit(batch_norm.apply)(*layer(3), normal(4, 3), True)
+
+
+def test_no_momentum_averages_all_batches_equally():
+    params, stats = layer(3)
+    batches = [i + normal(4, 3, seed=i) for i in range(4)]
+    kept = [4, 2, 0, 3]
+
+    @jax.jit
+    def forward(stats, batch):
+        return batch_norm.apply(params, stats, batch[0], momentum=None, mask=batch[1])[1]
+
+    masked = [(x, np.arange(4) < n) for x, n in zip(batches, kept, strict=True)]
+    rows = [x[:n] for x, n in zip(batches, kept, strict=True) if n]
+    with jax.numpy_rank_promotion("raise"):
+        for batch in masked:
+            stats = forward(stats, batch)
+        precise = update_bn_stats(forward, stats, masked, None, "population")
+    assert_allclose(stats.mean, np.mean([x.mean(0) for x in rows], 0), rtol=1e-5)
+    assert_allclose(stats.var, np.mean([x.var(0, ddof=1) for x in rows], 0), rtol=1e-5)
+    assert_allclose(precise.var, np.concatenate(rows).var(0), rtol=1e-5)

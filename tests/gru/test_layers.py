@@ -286,3 +286,29 @@ def test_inference_compiles_to_one_loop_with_no_copy_of_the_outputs():
     compiled = lowered.compile({"xla_backend_optimization_level": 1})
     assert compiled.as_text().count(" while(") == 1
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 1000 * 16
+
+
+@pytest.mark.parametrize("symbols", ["b, 3", "b, t"])
+def test_exports_with_a_symbolic_batch_and_length(symbols):
+    params, xs = weights(bidirectional=True, dtype="float32"), normal(2, 3, 2).astype("float32")
+    lengths = np.array([3, 1], "int32")
+
+    def both(xs, lengths):
+        ys, pull = jax.vjp(lambda xs: gru.apply(params, xs, lengths=lengths)[0], xs)
+        return gru.apply(params, xs, lengths=lengths), pull(ys)
+
+    batch, time = jax.export.symbolic_shape(symbols)
+    specs = (
+        jax.ShapeDtypeStruct((batch, time, 2), "float32"),
+        jax.ShapeDtypeStruct((batch,), "int32"),
+    )
+    with jax.numpy_rank_promotion("raise"):
+        results, (gradient,) = jax.export.export(jax.jit(both))(*specs).call(xs, lengths)
+
+    def answer(xs):
+        return textbook(params, xs, np.zeros((2, 2, 3)), lengths)
+
+    assert_close(results, answer(xs), 1e-5)
+    step = 1e-4 * normal(2, 3, 2, seed=1)
+    slope = (np.sum(answer(xs + step)[0] ** 2) - np.sum(answer(xs - step)[0] ** 2)) / 4
+    assert_allclose(np.vdot(gradient, step), slope, rtol=1e-3)
