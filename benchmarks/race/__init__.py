@@ -1,1 +1,1 @@
-"""A race to the held-out loss of tuned Adam: `python -m benchmarks.race --help`."""
+"""`kfac` with nothing tuned, beside tuned peers: `python -m benchmarks.race --help`."""

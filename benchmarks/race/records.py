@@ -16,10 +16,10 @@ def read(path: pathlib.Path) -> Record:
     return json.loads(path.read_text()) if path.exists() else {}
 
 
-def update(path: pathlib.Path, task: str, optimizer: str, entry: dict[str, Any]) -> None:
-    """Replaces one entry and keeps the others."""
+def update(path: pathlib.Path, task: str, entries: dict[str, dict[str, Any]]) -> None:
+    """Replaces these entries of a task and keeps the others."""
     record = read(path)
-    record.setdefault(task, {})[optimizer] = entry
+    record.setdefault(task, {}).update(entries)
     text = json.dumps(record, indent=1, allow_nan=False)
     # Each innermost list or object takes one line.
     text = re.sub(r"[\[{]\n[^\[\]{}]*[\]}]", lambda m: re.sub(r"\n *", " ", m[0]), text)

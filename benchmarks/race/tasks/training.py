@@ -124,6 +124,11 @@ class Run:
         self.params = _init_params(task.init, seed)
         self.state = _init_state(build, *traced, self.params)
 
+    def program(self) -> str:
+        """The text of a step's computation."""
+        carry = np.int32(self.step), self.params, self.state
+        return _step.lower(*self._step.args, carry).as_text()
+
     def advance(self, stop: int) -> "Run":
         """Trains until `stop` steps are done, and waits. The earlier `params` are consumed."""
         carry = np.int32(self.step), self.params, self.state
