@@ -17,7 +17,7 @@ from examples.gpt2 import Params
 
 BATCH_SIZE, LENGTH, HELD_OUT = 4, 32, 32
 ADAPTERS = {"attention": ("qkv", "out"), "mlp": ("up", "down"), "all": ("qkv", "out", "up", "down")}
-ADAMW_RATES = {"attention": 4e-3, "mlp": 4e-3, "all": 4e-3}
+ADAMW_RATE = 4e-3  # For 30 steps it beats half and twice that, on "attention" and on "mlp".
 
 
 def loss_fn(adapters: list[Params], base: Params, tokens: Array) -> Array:
@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--adapters", choices=ADAPTERS, default="attention", help="where they sit")
     parser.add_argument("--steps", type=int, default=30, help="default: 30")
     parser.add_argument("--only", choices=("adamw", "kfac"), help="run one optimizer")
-    parser.add_argument("--learning-rate", type=float, help="AdamW's (default: by --adapters)")
+    parser.add_argument("--learning-rate", type=float, default=ADAMW_RATE, help="AdamW's")
     parser.add_argument("--model", default=gpt2.MODEL, help="a name on Hugging Face, or a folder")
     args = parser.parse_args(argv)
     if args.steps < 1:
@@ -69,9 +69,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     batches = batches[np.arange(args.steps) % len(batches)]
     init = jax.jit(gpt2.init_adapters, static_argnums=2)
     start = init(jax.random.key(0), base, ADAPTERS[args.adapters])
-    rate = ADAMW_RATES[args.adapters] if args.learning_rate is None else args.learning_rate
     optimizers = {
-        "adamw": optax.adamw(rate),
+        "adamw": optax.adamw(args.learning_rate),
         "kfac": jaxcurv.kfac(loss_fn, example_args=(base, batches[0])),
     }
     print(f"pretrained:     held-out loss {evaluate(start, base, test):.3f}", flush=True)
