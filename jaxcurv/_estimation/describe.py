@@ -9,17 +9,24 @@ from jaxcurv._core import trees
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import outline
+from jaxcurv._estimation.verify import check_blocks
 from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import Table, factor_shapes, memory
 from jaxcurv._matrices.layout import Place
 
 
-def describe(loss_fn: Callable, params: PyTree, *args: Any, **options: Any) -> Table:
+def describe(
+    loss_fn: Callable, params: PyTree, *args: Any, verify: bool = False, **options: Any
+) -> Table:
     """Tells which block each parameter gets, by tracing `loss_fn` without computing it.
 
     `params` and `args` may hold `jax.ShapeDtypeStruct`s. `options` are those of `fisher_estimator`,
     except that unused parameters are listed by default. The table prints in a terminal and displays
     in a notebook, and its `rows` are dictionaries of text.
+
+    `verify=True` also computes, at the cost of a few gradients: it checks on this batch that what
+    each block is made of rebuilds each example's gradient, and raises a `ValueError` that names the
+    parameters for which it does not.
 
     >>> import jax.numpy as jnp, jaxcurv
     >>> def loss_fn(p, x):
@@ -35,6 +42,8 @@ def describe(loss_fn: Callable, params: PyTree, *args: Any, **options: Any) -> T
     options.pop("compute_params_stats", None)
     settings = Options(loss_fn, **{"allow_unused": True, **options})
     plan = settings.plan(params, args)
+    if verify:
+        check_blocks(settings, params, args)
     blocks = outline(settings, plan)
     reasons = plan.fallbacks(settings.cap)
     rows = []

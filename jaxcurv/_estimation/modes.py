@@ -148,4 +148,6 @@ def weigh(weight: Array, s: Array) -> Array:
 
 def root_weight(weight: Array) -> Array:
     """`√w`, a negative `w` counting as zero."""
-    return jnp.sqrt(jnp.maximum(weight.astype(linalg.statistics_dtype(weight.dtype)), 0))
+    weight = weight.astype(linalg.statistics_dtype(weight.dtype))
+    # The root has no derivative at zero, where padding puts it.
+    return jnp.where(weight <= 0, 0, jnp.sqrt(jnp.where(weight <= 0, 1, weight)))

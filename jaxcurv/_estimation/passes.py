@@ -21,11 +21,13 @@ from jaxcurv._matrices import sums
 from jaxcurv._matrices.blocks import Diagonal
 from jaxcurv._matrices.sums import Statistics, Sums
 from jaxcurv._tracing.channels_last import channels_last
+from jaxcurv._tracing.evaluate import rerun
 from jaxcurv._tracing.graph import lengths
-from jaxcurv._tracing.linearity import check_linear_rules
+from jaxcurv._tracing.linearity import check_linear_rules, has_custom_vjp
 
-# A probed diagonal takes this many passes over separate groups of examples, at most.
-MAX_PROBES = 32
+# A probed diagonal takes this many passes over separate groups of examples, at most. A small
+# problem takes one for each example, if examples² × parameters is within the second number.
+MAX_PROBES, _SMALL_PROBLEM = 32, 2**24
 
 
 def sum_over(count: int, f: Callable[[Any], PyTree]) -> PyTree:
@@ -67,10 +69,13 @@ class Passes:
         def forward(params: dict, sinks: list) -> tuple[list, list]:
             return model.outputs(params, self.tapped, zip(self.tapped.stacked, sinks, strict=True))
 
-        self.weights = lax.stop_gradient(model.weights(zeros))
+        self.weights = model.weights(zeros)
         self.outputs, self._pullback, targets = jax.vjp(
             forward, model.param_values, self.tapped.sinks(zeros), has_aux=True
         )
+        if has_custom_vjp(model.program.ops):
+            # A backward rule may record its cotangents in a mutable array of the user's.
+            self._pullback = rerun(self._pullback)
         self.directions = modes.directions(
             self.mode, model.marks, self.outputs, targets, key, replicas.replica_index(axis_name)
         )
@@ -137,7 +142,7 @@ class Passes:
         parts = []
         for use, own in zip(uses, caught, strict=True):
             if isinstance(own, Rows):
-                rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), _by_step(use, own))
+                rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), by_step(use, own))
                 parts.append(summarize(use.tap, rows, self.options.cap))
             else:
                 flat = (x.reshape(-1, *x.shape[len(use.tap.scans) + 1 :]) for x in own)
@@ -177,10 +182,21 @@ class Passes:
             x = x.reshape(place.number, -1, *x.shape[3:])
             return jnp.pad(x, [(0, self.plan.examples - place.number), *[(0, 0)] * 3])
 
-        return jax.tree.map(regroup, _by_step(use, rows))
+        return jax.tree.map(regroup, by_step(use, rows))
 
     def diagonals(self, seeds: list[Array], params: dict[str, Array], sinks: dict) -> Statistics:
         """One pass's share of each diagonal block: the examples' gradients, squared."""
+        counts = [mark.examples for mark in self.plan.model.marks]
+        if self.mode.exact or self.mode.random or len(set(counts)) == 1:
+            return self._squares(seeds, params, sinks)
+        # Losses with different numbers of examples share none, though this pass sends them all.
+        parts = []
+        for count in sorted(set(counts)):
+            own = [x if n == count else 0 * x for n, x in zip(counts, seeds, strict=True)]
+            parts.append(self._squares(own, *self.pull_back(own)))
+        return jax.tree.map(lambda *x: sum(x), *parts)
+
+    def _squares(self, seeds: list[Array], params: dict[str, Array], sinks: dict) -> Statistics:
         diagonals = self._probe(seeds, params) if self.plan.probed else {}
         for name, uses in self.plan.elementwise.items():
             node = self.plan.model.params[name]
@@ -207,7 +223,9 @@ class Passes:
 
         if self.mode.random:
             return square(params)
-        groups = min(self.plan.examples * num_replicas, MAX_PROBES)
+        groups = self.plan.examples * num_replicas
+        if groups**2 * sum(x.size for x in self.plan.model.params.values()) > _SMALL_PROBLEM:
+            groups = min(groups, MAX_PROBES)
         signed = seeds if self.signed else self.per_example(_signs, seeds)
 
         def probe(group: Array) -> dict[str, Array]:
@@ -223,7 +241,7 @@ def _signs(number: int, examples: Array) -> Array:
     return modes.signs(0, examples)
 
 
-def _by_step(use: Linear, rows: Rows) -> Rows:
+def by_step(use: Linear, rows: Rows) -> Rows:
     """From `(*scans, rows, stack, features)` to `(steps, rows, the block's stack, features)`."""
     scans = use.tap.op.scans
     stacking = [i for i, scan in enumerate(scans) if scan in use.tap.scans]

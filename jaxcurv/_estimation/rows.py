@@ -31,7 +31,6 @@ from jaxcurv._matrices.layout import Place
 from jaxcurv._matrices.outer import Outer, map_in_pieces, products, total
 from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv._tracing.graph import lengths, walk
-from jaxcurv._tracing.independence import Independence
 from jaxcurv._tracing.model import Mark, Model, trace
 from jaxcurv.losses import l2_loss
 
@@ -180,14 +179,12 @@ def as_outer(place: Place, terms: Terms, inputs: list[Array], cotangents: list[A
 def _exact_plan(model: Model, names: Collection[str]) -> Plan:
     """A plan whose taps give exact rows, with every other parameter in `probed`."""
     plan = copy.copy(Plan(model, names, allow_unused=True))
-    uses, apart = plan.uses, Independence(model, plan.uses.flow)
+    uses = plan.uses
 
     def is_exact(use: Any) -> bool:
         if isinstance(use, Linear):
-            return plan.row_examples(use) is not None and apart.holds_after(use.tap.op)
-        node = use.op.inputs[use.index]
-        own = node not in uses.flow.places or apart.holds_at(node)
-        return plan._keeps_examples_apart(use) and own and apart.holds_after(use.op)
+            return plan.row_examples(use) is not None and not uses.flow.interacts(use.tap.op)
+        return plan._keeps_examples_apart(use) and not uses.flow.interacts(use.op)
 
     used = [k for k in names if k in uses.unsupported or uses.linear[k] or uses.elementwise[k]]
     faulty = {

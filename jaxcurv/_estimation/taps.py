@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxcurv._core import linalg
 from jaxcurv._core.sharding import explicit_mesh, replicated, sharded_like
@@ -50,6 +50,15 @@ def _graft(value: Array, twin: Array) -> Array:
 
 
 _graft.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))
+
+
+@jax.custom_vjp
+def _hold(values: list) -> list:
+    """`stop_gradient` for the passes alone, so that their statistics can be differentiated."""
+    return values
+
+
+_hold.defvjp(lambda values: (values, None), lambda _, g: (None,))
 
 
 def _assign(copies: Array, place: Examples, shape: tuple[int, ...]) -> Array:
@@ -152,7 +161,7 @@ class Tapped(Evaluator):
             if node in self.flow.places:
                 args[use.index] = x + _assign(sink, self.flow.places[node], node.shape)
             else:
-                args[use.index] = Copies((x.array if isinstance(x, Copies) else x) + sink)
+                args[use.index] = Copies((x.array if isinstance(x, Copies) else x[None]) + sink)
         # Where no cotangent comes back, any one copy will do.
         return [
             x.array[0] if isinstance(x, Copies) and not self.flow.is_user(op, i) else x
@@ -188,7 +197,9 @@ class Tapped(Evaluator):
     def _enter(self, op: Op, args: list, results: list, scope: Scope) -> list:
         """Taps the body of a custom rule, while the rule itself still serves the layers before."""
         (body,) = op.bodies
-        scope.update(zip(body.inputs, map(lax.stop_gradient, args), strict=True))
+        scope.update(zip(body.inputs, args, strict=True))
+        floats = [node for node in body.inputs if node.inexact and not node.mutable]
+        scope.update(zip(floats, _hold([scope[node] for node in floats]), strict=True))
         self.run(body, scope)
         return [
             _graft(x, read(scope, node)) if node.inexact else x
@@ -202,7 +213,7 @@ class Tapped(Evaluator):
 
         scale = jnp.ones((), self.dtypes[tap])
         for node, power in tap.scale:
-            scale *= value(node) ** power
+            scale *= value(node) ** power if power else 1 - value(node)
         source = (replicated(tap.source) if tap.lookup else tap.source)(args)
         saved = Saved(jnp.asarray(source), scale, value(tap.partner.node) if tap.partner else None)
         spreads = self.plan.spreads(tap.op)
@@ -221,5 +232,5 @@ class Tapped(Evaluator):
         if spreads:
             shape = (self.plan.examples, *tap.op.outputs[0].shape)
             y = y.array if isinstance(y, Copies) else jnp.broadcast_to(y, shape)
-        y = _tap(statistics, y, lax.stop_gradient(saved), scope[tap])
+        y = _tap(statistics, y, saved, scope[tap])
         return Copies(y) if spreads else y

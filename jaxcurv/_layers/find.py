@@ -8,8 +8,9 @@ from jaxcurv._layers.conv import convolution
 from jaxcurv._layers.dense import dense
 from jaxcurv._layers.elementwise import Elementwise, join
 from jaxcurv._layers.embedding import embedding, positions
+from jaxcurv._layers.guards import Guards
 from jaxcurv._layers.linear import Linear, Unsupported
-from jaxcurv._tracing import compat, views
+from jaxcurv._tracing import compat, rules, views
 from jaxcurv._tracing.example_axis import SINGLE, Flow
 from jaxcurv._tracing.graph import Node, Op, has_derivative, needed, walk
 from jaxcurv._tracing.model import Model
@@ -34,6 +35,7 @@ class Uses:
         linear: Each parameter's uses as a weight.
         elementwise: Its uses entry by entry.
         unsupported: Why a parameter has a use that is neither.
+        tangled: Why a parameter's uses, each of them sound, make no Kronecker block together.
         entered: The calls with a custom derivative rule that hold a weight.
         flow: Where the examples are.
         layers: The products of two parameters that prove to be layers, not weights.
@@ -44,7 +46,9 @@ class Uses:
         self.linear: dict[str, list[Linear]] = defaultdict(list)
         self.elementwise: dict[str, list[Elementwise]] = defaultdict(list)
         self.unsupported: dict[str, str] = {}
+        self.tangled: dict[str, str] = {}
         self.entered: set[Op] = set()
+        self._guards = Guards(model)
         self._views: dict[Node, list[View]] = defaultdict(list)
         self._results: dict[Node, list[View]] = defaultdict(list)
         self._parameters = set(model.params.values())
@@ -92,6 +96,11 @@ class Uses:
             return False
         for x, y in pairs:
             self._views[y] = self._views[x]
+        held = [i for i, x in enumerate(op.inputs) if self._views[x]]
+        for index in [] if rules.is_own(op) else rules.departures(op, held) or []:
+            for view in self._views[op.inputs[index]]:
+                reason = "its custom rule is not the derivative of the rule's function"
+                self.unsupported.setdefault(view.source, reason)
         self.entered.add(op)
         return True
 
@@ -110,6 +119,11 @@ class Uses:
 
     def _use(self, op: Op, index: int, view: View) -> None:
         parameter = self.model.params[view.source]
+        if op.name == "dot_general" and not self._makes_weight(op):
+            # A power series in a matrix, such as `expm`, has no rows that examples could own.
+            other = self._views[op.inputs[1 - index]]
+            if any(view.source == x.source and views.may_overlap(view, x) for x in other):
+                self.tangled.setdefault(view.source, "it is multiplied by itself")
         if (moved := self._move(op, index, view)) is not None:
             for node, new in moved:
                 self._views[node].append(new)
@@ -132,8 +146,9 @@ class Uses:
         if self._makes_weight(op) and not view.factor:
             product = views.whole(view.source, op.outputs[0].shape)
             return [(op.outputs[0], dataclasses.replace(product, factor=(view, op, index)))]
-        if _guards_branch(op, index):
-            return [(op.outputs[0], view)]
+        if op.name == "select_n":
+            guarded = self._guards.follow(op, index, view)
+            return [(op.outputs[0], guarded)] if guarded else None
         if op.name not in _ARITHMETIC:
             return views.rearrange(view, op, index)
         node, other, (result,) = op.inputs[index], op.inputs[1 - index], op.outputs
@@ -147,7 +162,8 @@ class Uses:
         # With one example, a bias has the activations' shape too, but by a new leading axis.
         place, rank = self.flow.place(op), len(self.model.params[view.source].shape)
         batched = len(result.shape) > rank - len(view.scans) and result.shape[0] == 1
-        is_weight = place is None or (place == SINGLE and not batched and self._is_weight(result))
+        alone = place == SINGLE and self._is_weight(result)
+        is_weight = not batched and (self.flow.is_shared(result) or alone)
         same = node.shape == other.shape and len(view.varying) == sum(n > 1 for n in node.shape)
         return [(result, view)] if is_weight and same and (op.name, index) != ("sub", 1) else None
 
@@ -222,14 +238,6 @@ class Uses:
         joins = join(bias, size, self._results[total])
         self._results[total] = [x for x in self._results[total] if x.source not in joins]
         return joins
-
-
-def _guards_branch(op: Op, index: int) -> bool:
-    """Whether `op` is `where(taken, x, stop_gradient(x))`, which `vmap` puts before a branch."""
-    if op.name != "select_n" or len(op.inputs) != 3 or index == 0:
-        return False
-    other = op.inputs[3 - index].op
-    return bool(other and other.name == "stop_gradient" and other.inputs == [op.inputs[index]])
 
 
 def _inside(op: Op) -> set:

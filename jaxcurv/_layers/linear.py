@@ -42,11 +42,12 @@ class Tap:
         scans: The scans that apply another matrix at each step.
         inputs: The input features that the parameter multiplies, in the parameter's order.
         outputs: The same for the output features.
-        scale: The scalars by which the weight was multiplied, with their powers.
+        scale: The scalars by which the weight's derivative was multiplied, as in `View`.
         source: Picks what `arrange` needs from the operands, in the forward pass.
         arrange: Turns that into input rows of shape `(rows, stack, features)`.
         partner: The matrix that lies between the parameter and the inputs or the outputs.
         lookup: For one-hot rows, which `arrange` gives as indices, the table that they index.
+        view: For one-hot rows, where the operand holds that table. No two such uses are one.
         bias: What to append to the input rows: 1 for a bias, 0 for a use without the block's bias.
     """
 
@@ -63,6 +64,7 @@ class Tap:
     arrange: Callable[[Array], Array] = dataclasses.field(compare=False)
     partner: Partner | None = None
     lookup: str | None = None
+    view: View | None = None
     bias: int | None = None
 
     @property
@@ -145,6 +147,7 @@ def linear_use(
         arrange,
         partner,
         view.source if lookup else None,
+        view if lookup else None,
     )
     result = View(None, tuple(channels.get(axis, np.zeros(n)) for axis, n in enumerate(shape)))
     return Linear(kind, tap, region, tuple(picks.tolist()), (offsets[0], ordered[2]), result)

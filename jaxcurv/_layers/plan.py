@@ -12,7 +12,8 @@ from jaxcurv._layers.find import Uses
 from jaxcurv._layers.linear import Linear
 from jaxcurv._matrices.layout import Layout, Place
 from jaxcurv._matrices.regions import Region, overlap
-from jaxcurv._tracing.example_axis import BROADCASTING, SINGLE, Examples
+from jaxcurv._tracing.axes import BROADCASTING
+from jaxcurv._tracing.example_axis import SINGLE, Examples
 from jaxcurv._tracing.graph import Op, needed
 from jaxcurv._tracing.model import Model
 
@@ -55,7 +56,7 @@ class Plan:
         self.examples = max(mark.examples for mark in model.marks)
         uses = Uses(model, names)
         self.uses = uses = Uses(model, names, uses.layers) if uses.layers else uses
-        self.reasons = dict(uses.unsupported)
+        self.reasons = uses.tangled | uses.unsupported
         self.unused = self._unused(allow_unused)
 
         weights = {name: self._group(name) for name in names if uses.linear[name]}
@@ -98,6 +99,11 @@ class Plan:
             self.reasons.setdefault(name, reason)
         elif overlap([group[0].region for group in groups.values()]):
             self.reasons.setdefault(name, "its uses split it into inputs and outputs differently")
+        for group in groups.values():
+            # In `x @ (W + W.T)` the two share every row, so their cross terms are as large as they.
+            taps = [use.tap for use in group if not use.tap.lookup]
+            if len({(tap.op, tap.partner) for tap in taps}) < len(taps):
+                self.reasons.setdefault(name, "its entries reach one product more than once")
         return [groups[key] for key in sorted(groups, key=lambda key: key[:2])]
 
     def _biases(self, block_of: dict[Linear, Linear]) -> dict[Linear, Region]:
@@ -132,7 +138,7 @@ class Plan:
         parameter = self.model.params[name]
         for use in uses:
             rank = len(parameter.shape) - len(use.scans)
-            as_matrix = use.view.rank > 1 and len(use.op.outputs[0].shape) <= rank
+            as_matrix = use.view.rank > 1 and all(len(y.shape) <= rank for y in use.op.outputs[:1])
             if as_matrix or (use.view.is_matrix and use.op.name not in BROADCASTING):
                 what = use.op.params.get("name", use.op.name)
                 self.reasons.setdefault(name, f"it passes through `{what}`, not a layer")
@@ -170,6 +176,12 @@ class Plan:
     def unmatched(self, block: Place) -> bool:
         """Whether a block has rows that may belong to several examples at once."""
         return any(self.row_examples(use) is None for term in self.kronecker[block] for use in term)
+
+    def interacting(self) -> list[str]:
+        """The tapped parameters that come before batch norm, through which examples interact."""
+        uses, tapped = self.uses, [name for name in self.names if name not in self.probed]
+        ops = {k: [x.tap.op for x in uses.linear[k]] + [x.op for x in uses.elementwise[k]] for k in tapped}
+        return [name for name in tapped if any(map(uses.flow.interacts, ops[name]))]
 
     def row_examples(self, use: Linear) -> Examples | None:
         """Which example each of a use's rows belongs to, if that can be told."""

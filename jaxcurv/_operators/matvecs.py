@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcurv._core import linalg, replicas, trees
 from jaxcurv._core.sharding import sharded_like
@@ -18,7 +18,9 @@ from jaxcurv._estimation.estimator import own_params
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import sum_over
 from jaxcurv._matrices.base import Product
-from jaxcurv._tracing.linearity import calls_custom_vjp, check_linear
+from jaxcurv._tracing.evaluate import rerun
+from jaxcurv._tracing.graph import build, writes
+from jaxcurv._tracing.linearity import calls_custom_vjp, check_linear, has_custom_vjp
 from jaxcurv._tracing.model import Mark, check_total, real_params, trace
 
 
@@ -28,6 +30,7 @@ def hessian_product(options: Options, params: PyTree, args: tuple, key: None) ->
     floats, with_floats = real_params(params), trees.select(params, trees.is_inexact)[1]
     x = {name: floats[name] for name in options.selected(params)}
 
+    @rerun
     def total(x: dict[str, Array]) -> Array:
         result = options.loss_fn(with_floats(list((floats | x).values())), *args)
         return check_total(result, options.has_aux)[0]
@@ -49,7 +52,7 @@ def fisher_product(options: Options, params: PyTree, args: tuple, key: Array | N
     outputs, targets, push, pull = _linearize(model.outputs, x)
     wide = [y.astype(linalg.statistics_dtype(y.dtype)) for y in outputs]
     weights = model.weights(lambda shape, dtype: replicas.vary(jnp.zeros(shape, dtype), axis_name))
-    roots = [modes.root_weight(lax.stop_gradient(w)) for w in weights]
+    roots = [modes.root_weight(w) for w in weights]
 
     def score(mark: Mark, root: Array, u: Array) -> Array:
         """`w · u`, which a score function's curvature gives in every mode."""
@@ -91,7 +94,9 @@ def fisher_product(options: Options, params: PyTree, args: tuple, key: Array | N
 
 def _linearize(f: Callable, x: PyTree) -> tuple:
     """`f(x)`, which is a value and an aside, and the value's `v ↦ Jv` and `u ↦ (Jᵀu,)`."""
-    if not calls_custom_vjp(f, x):
+    program = build(jax.make_jaxpr(f)(x))
+    # A `custom_vjp` has no forward mode, and `linear_transpose` cannot pass a mutable array.
+    if not has_custom_vjp(program.ops) and not writes(program):
         y, push, aside = jax.linearize(f, x, has_aux=True)
         return y, aside, push, jax.linear_transpose(push, x)
     y, pull, aside = jax.vjp(f, x, has_aux=True)

@@ -6,15 +6,13 @@ convolutions that reverse mode makes are never channels-last.
 """
 
 from collections.abc import Callable
-from typing import Any
 
-import jax
 import numpy as np
 from jax import lax
 
 from jaxcurv._tracing import compat
-from jaxcurv._tracing.evaluate import Evaluator, Scope, read
-from jaxcurv._tracing.graph import Op, build, needed, walk, writes
+from jaxcurv._tracing.evaluate import Evaluator, Scope, rerun
+from jaxcurv._tracing.graph import Op
 
 
 class _ChannelsLast(Evaluator):
@@ -34,18 +32,5 @@ class _ChannelsLast(Evaluator):
 
 
 def channels_last(f: Callable) -> Callable:
-    """`f`, a function of arrays, with the same results from channels-last convolutions."""
-
-    def call(*args: Any) -> Any:
-        compiled = jax.jit(lambda *args: f(*args))
-        jaxpr, outline = jax.make_jaxpr(compiled, return_shape=True)(*args)
-        program = build(jaxpr)
-        if all(op.name != "conv_general_dilated" for op in walk(program.ops)):
-            return compiled(*args)
-        scope: dict = dict(zip(program.inputs, jax.tree.leaves(args), strict=True))
-        _ChannelsLast(needed(program.outputs + writes(program))).run(program, scope)
-        return jax.tree.unflatten(
-            jax.tree.structure(outline), [read(scope, y) for y in program.outputs]
-        )
-
-    return call
+    """`rerun(f)`, with the same results from channels-last convolutions."""
+    return rerun(f, _ChannelsLast, "conv_general_dilated")

@@ -5,10 +5,43 @@ from typing import Any
 
 from jax.extend import core
 
-# Calls that mean nothing to differentiation, by the parameter that holds their body.
-PLAIN_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr"}
+# Calls that mean nothing to differentiation.
+PLAIN_CALLS = ("jit", "closed_call", "call")
 CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
-REMAT = core.primitives.remat_p.name
+_RENAMED = {core.primitives.remat_p.name: "remat"}
+# Flags such as `jax_remat3` turn these into objects, which one primitive holds.
+_OBJECTS = {
+    "CheckpointName": "name",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "RematTraced": "remat",
+}
+
+
+def name_of(eqn: core.JaxprEqn) -> str:
+    """What an equation does, by one name in every release and under every flag."""
+    if "_prim" in eqn.params:
+        kind = type(eqn.params["_prim"]).__name__
+        return _OBJECTS.get(kind, kind)
+    return _RENAMED.get(eqn.primitive.name, eqn.primitive.name)
+
+
+def params_of(eqn: core.JaxprEqn) -> dict[str, Any]:
+    """An equation's parameters."""
+    return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
+
+
+def body_of(eqn: core.JaxprEqn) -> Any:
+    """The jaxpr of a call, of `remat`, or of the function that a custom rule belongs to."""
+    params = params_of(eqn)
+    if "traced" in params:
+        return params["traced"].jaxpr
+    return params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"]
+
+
+def source_file(eqn: core.JaxprEqn) -> str:
+    """The file that defines the function which an equation calls, if JAX knows it."""
+    return open_jaxpr(body_of(eqn))[0].debug_info.func_filename or ""
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence]:
@@ -33,7 +66,8 @@ def bind(eqn: core.JaxprEqn, args: Sequence) -> list:
 
 def primitives_within(eqn: core.JaxprEqn) -> Iterator[str]:
     """The names of an equation's primitive and of all those in its bodies."""
-    yield eqn.primitive.name
-    for jaxpr in core.jaxprs_in_params(eqn.params):
+    yield name_of(eqn)
+    params = params_of(eqn)
+    for jaxpr in core.jaxprs_in_params({"body": body_of(eqn)} if "traced" in params else params):
         for inner in jaxpr.eqns:
             yield from primitives_within(inner)

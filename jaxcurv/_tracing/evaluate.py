@@ -1,7 +1,8 @@
 """Runs the live part of a program again, as ordinary JAX code."""
 
+import functools
 from collections import ChainMap, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax import lax
 from jax.interpreters import ad
 
 from jaxcurv._tracing import compat
-from jaxcurv._tracing.graph import Node, Op, Program, lengths, walk
+from jaxcurv._tracing.graph import Node, Op, Program, build, lengths, needed, walk, writes
 
 Scope = MutableMapping[Hashable, Any]
 
@@ -18,6 +19,14 @@ Scope = MutableMapping[Hashable, Any]
 def read(scope: Scope, node: Node) -> Any:
     """The value of `node`."""
     return scope[node] if node.constant is None or node.mutable else node.constant
+
+
+def private_copies(program: Program) -> dict[Node, Any]:
+    """Copies of the user's mutable arrays, which a rerun of `program` must not write to."""
+    nodes = [x for op in writes(program) for x in op.inputs if x.mutable]
+    originals = {id(x.constant): x.constant for x in nodes if x.constant is not None}
+    copies = {key: jax.new_ref(ref[...]) for key, ref in originals.items()}
+    return {x: copies[id(x.constant)] for x in nodes if x.constant is not None}
 
 
 class Evaluator:
@@ -46,7 +55,7 @@ class Evaluator:
         if op.name in compat.CUSTOM_CALLS:
             # A trace keeps constants as NumPy arrays, which the user's rule has never been given.
             pairs = zip(op.inputs, args, strict=True)
-            args = [x if node.constant is None else jnp.asarray(x) for node, x in pairs]
+            args = [x if n.constant is None or n.mutable else jnp.asarray(x) for n, x in pairs]
         return args if op.name == "mark" else compat.bind(op.eqn, args)
 
     def run(self, program: Program, scope: Scope) -> Scope:
@@ -105,7 +114,15 @@ class Evaluator:
                 for emit in emits
             ]
 
-        results = lax.switch(args[0], [lambda body=body: branch(body) for body in op.bodies])
+        branches = [functools.partial(branch, body) for body in op.bodies]
+        if platforms := op.params.get("branches_platforms"):
+            # A plain switch would lower every platform's branch, which may hold its own kernels.
+            pairs = zip(platforms, branches, strict=True)
+            results = lax.platform_dependent(
+                **{k: f for own, f in pairs for k in own or ["default"]}
+            )
+        else:
+            results = lax.switch(args[0], branches)
         nodes = [op.outputs[i] for i in wanted] + [emit.outputs[0] for emit in emits]
         return zip(nodes, results, strict=True)
 
@@ -117,6 +134,28 @@ class Evaluator:
             inner = self.run(op.bodies[0], ChainMap({}, scope))
             return [inner[node] for node in nodes]
 
-        prevent_cse = bool(op.params["prevent_cse"])
+        prevent_cse = bool(op.params.get("prevent_cse", True))
         results = jax.checkpoint(body, policy=op.params["policy"], prevent_cse=prevent_cse)()
         return zip(nodes, results, strict=True)
+
+
+def rerun(f: Callable, kind: type[Evaluator] = Evaluator, alters: str = "") -> Callable:
+    """`f`, a function of arrays, which now leaves the mutable arrays that it closes over unchanged.
+
+    An evaluator of this `kind` runs it, if it has such arrays or an operation named `alters`.
+    """
+
+    def call(*args: Any) -> Any:
+        compiled = jax.jit(lambda *args: f(*args))
+        jaxpr, outline = jax.make_jaxpr(compiled, return_shape=True)(*args)
+        program = build(jaxpr)
+        scope: dict = private_copies(program)
+        if not scope and all(op.name != alters for op in walk(program.ops)):
+            return compiled(*args)
+        scope.update(zip(program.inputs, jax.tree.leaves(args), strict=True))
+        kind(needed(program.outputs + writes(program))).run(program, scope)
+        return jax.tree.unflatten(
+            jax.tree.structure(outline), [read(scope, y) for y in program.outputs]
+        )
+
+    return call

@@ -1,12 +1,20 @@
-"""Follows the axis of examples back from the marks, and finds where shared values meet it."""
+"""Follows the axis of examples back from the marks, and finds where shared values meet it.
 
-import math
+Each path from a value to a marked loss makes a claim about that value: where it has the loss's
+examples, or that it mixes them. A value has a place only if all of its claims agree.
+"""
+
+import functools
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from jaxcurv._tracing import compat
-from jaxcurv._tracing.graph import Node, Op, walk
+from jaxcurv._tracing import axes, compat, rules
+from jaxcurv._tracing.axes import BROADCASTING
+from jaxcurv._tracing.graph import Node, Op, Program, downstream, has_derivative, walk
 from jaxcurv._tracing.model import Model
+
+_ROOTS = {"rsqrt", "sqrt", "pow"}
 
 
 class Examples(NamedTuple):
@@ -17,106 +25,163 @@ class Examples(NamedTuple):
     number: int
 
 
-# All of a value that serves a loss of one example belongs to that example.
+class Mixed(NamedTuple):
+    """The claim that an entry may reach any of a loss's `number` examples.
+
+    Attributes:
+        pooled: The axes over which the value is summed before it does.
+        normalises: Whether a root is taken of that sum, as of batch norm's variance.
+        weight: Whether the value goes into the weight of a layer.
+    """
+
+    number: int
+    pooled: frozenset[int] = frozenset()
+    normalises: bool = False
+    weight: bool = False
+
+
+Claim = Examples | Mixed
+Claims = dict[Node, set[Claim]]
+Sources = Callable[[Node, Claim], Iterable[tuple[Node, Claim]]]
+
+# All of a value that serves losses of one example belongs to that example.
 SINGLE = Examples(0, 1, 1)
-BROADCASTING = {"add", "add_any", "sub", "mul", "div", "max", "min", "pow"}
 
 
-def locate(model: Model) -> dict[Node, Examples]:
-    """Where the examples are, in each value that has them on one axis."""
-    found: dict[Node, Examples | None] = {}
-    pending: list[tuple[Node, Examples | None]] = [
-        (mark.emit.inputs[0], Examples(0, 1, mark.examples)) for mark in model.marks
-    ]
+def _spread(starts: Iterable[tuple[Node, Claim]], sources: Sources) -> Claims:
+    claims: Claims = defaultdict(set)
+    pending = list(starts)
     while pending:
-        node, place = pending.pop()
-        if node in found and _rank(found[node]) >= _rank(place):
-            continue
-        found[node] = place
-        # Each source that is not passed on by control flow is an operand.
-        sources = node.links or (node.op.inputs if node.op else [])
-        for index, source in enumerate(sources):
-            known = place is not None and place != SINGLE
-            pending.append((source, _before(node, place, source, index) if known else place))  # type: ignore[arg-type]
-    return {node: place for node, place in found.items() if place is not None}
+        node, claim = pending.pop()
+        if claim not in claims[node]:
+            claims[node].add(claim)
+            pending += sources(node, claim)
+    return claims
 
 
-def _rank(place: Examples | None) -> int:
-    # A value that several examples share is not a single example's, whoever else uses it.
-    return 0 if place == SINGLE else 1 if place is None else 2
-
-
-def _before(node: Node, place: Examples, source: Node, index: int) -> Examples | None:
-    if node.links or node.op is None:
-        axis: int | None = place.axis + len(source.shape) - len(node.shape)
-    elif node.op.name == "reshape":
-        return _before_reshape(node.op, place)
-    else:
-        axis = _operand_axis(node.op, index, node, place.axis)
-    if axis is None or axis < 0 or source.shape[axis] != node.shape[place.axis]:
+def _agreed(claims: set[Claim], normalises: bool = False) -> Examples | None:
+    """The one place that `claims` give the examples, which only batch norm may mix."""
+    if {claim.number for claim in claims} == {1}:
+        return SINGLE
+    places = [claim for claim in claims if isinstance(claim, Examples)]
+    others = [claim for claim in claims if isinstance(claim, Mixed)]
+    if len(places) != 1:
         return None
-    return place._replace(axis=axis)
+    (place,) = places
+    pooled = all(x.number == place.number and place.axis in x.pooled for x in others)
+    normalised = normalises or any(x.normalises for x in others)
+    return place if not others or (pooled and normalised) else None
 
 
-def _before_reshape(op: Op, place: Examples) -> Examples | None:
-    order = op.params["dimensions"] or range(len(op.inputs[0].shape))
-    shape = [op.inputs[0].shape[axis] for axis in order]
-    stride = place.inner * math.prod(op.outputs[0].shape[place.axis + 1 :])
-    for i, size in enumerate(shape):
-        below = math.prod(shape[i + 1 :])
-        if below and stride % below == 0 and size * below % (stride * place.number) == 0:
-            return Examples(order[i], stride // below, place.number)
-    return None
+def _by_value(node: Node, claim: Claim) -> Iterator[tuple[Node, Claim]]:
+    """What `claim` says of the values from which `node` is computed."""
+    for writer in node.writers:
+        yield from ((x, Mixed(claim.number)) for x in writer.inputs)
+    op = None if node.links else node.op
+    for index, source in enumerate(op.inputs if op else node.links):
+        if not source.inexact or (op and op.name in axes.PAIRWISE and op.outputs[index] != node):
+            continue
+        if op and op.name == "reshape":
+            yield source, _before_reshape(op, claim)
+        else:
+            yield source, _before(op, claim, functools.partial(axes.kept_axis, node, index))
 
 
-def _operand_axis(op: Op, index: int, result: Node, axis: int) -> int | None:
-    """The axis of an operand from which `axis` of the result comes."""
-    params, rank = op.params, len(op.inputs[index].shape)
-
-    def without(dropped: tuple) -> list[int | None]:
-        return [i for i in range(rank) if i not in dropped]
-
-    if op.name == "transpose":
-        return params["permutation"][axis]
-    if op.name == "broadcast_in_dim":
-        kept = params["broadcast_dimensions"]
-        return kept.index(axis) if axis in kept else None
-    if op.name == "dot_general":
-        contracted, batch = params["dimension_numbers"]
-        free = without((*contracted[index], *batch[index]))
-        others = [None] * (len(result.shape) - len(batch[index]) - len(free))
-        return [*batch[index], *(others + free if index else free + others)][axis]
-    if op.name == "conv_general_dilated":
-        numbers = params["dimension_numbers"]
-        return numbers.lhs_spec[0] if index == 0 and axis == numbers.out_spec[0] else None
-    if op.name == "gather":
-        return None if index else _gathered_axis(op, axis)
-    if op.name == "stack":
-        return None if axis == params["axis"] else axis - (axis > params["axis"])
-    if op.name == "unstack":
-        return without((params["axis"],))[axis]
-    if rank > len(result.shape):
-        dropped = params.get("axes", params.get("dimensions"))
-        fits = isinstance(dropped, tuple) and rank - len(dropped) == len(result.shape)
-        return without(dropped)[axis] if fits else None  # type: ignore[arg-type]
-    return axis if rank == len(result.shape) else None
+def _before(op: Op | None, claim: Claim, kept: Callable[[int], int | None]) -> Claim:
+    """The claim on an operand of `op`, whose axis `kept(axis)` becomes `axis` of the result."""
+    name = op.name if op else ""
+    if isinstance(claim, Examples):
+        axis = kept(claim.axis)
+        # With several examples, any value that they share may be a weight.
+        weight = claim.number == 1 and name in ("dot_general", "conv_general_dilated")
+        return Mixed(claim.number, weight=weight) if axis is None else claim._replace(axis=axis)
+    if claim.number == 1:
+        return claim
+    pooled = {axis for axis in map(kept, claim.pooled) if axis is not None}
+    if op and name in axes.SUMS:
+        pooled.update(int(axis) for axis in op.params["axes"] if hasattr(axis, "__index__"))
+    normalises = claim.normalises or (name in _ROOTS and not claim.pooled)
+    return Mixed(claim.number, frozenset(pooled), normalises)
 
 
-def _gathered_axis(op: Op, axis: int) -> int | None:
-    numbers = op.params["dimension_numbers"]
-    if axis in numbers.offset_dims:
-        dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-        kept = [i for i in range(len(op.inputs[0].shape)) if i not in dropped]
-        return kept[numbers.offset_dims.index(axis)]
-    index_axis = sum(i not in numbers.offset_dims for i in range(axis))
-    if index_axis in numbers.start_indices_batching_dims:
-        return numbers.operand_batching_dims[numbers.start_indices_batching_dims.index(index_axis)]
-    # `h[jnp.arange(n), last]` picks one position of each example.
-    if len(numbers.start_index_map) > 1:
-        count = op.outputs[0].shape[axis]
-        fitting = [i for i in numbers.collapsed_slice_dims if op.inputs[0].shape[i] == count]
-        return fitting[0] if fitting else None
-    return None
+def _before_reshape(op: Op, claim: Claim) -> Claim:
+    before, after = axes.spans(op)
+    if isinstance(claim, Mixed):
+        spans = [(low, high) for axis, low, high in after if axis in claim.pooled]
+        pooled = [i for i, x, y in before if any(x < high and low < y for low, high in spans)]
+        return claim._replace(pooled=frozenset(pooled))
+    stride = claim.inner * after[claim.axis][1]
+    for axis, low, high in before:
+        if stride and low and stride % low == 0 and high % (stride * claim.number) == 0:
+            return Examples(axis, stride // low, claim.number)
+    return Mixed(claim.number)
+
+
+class _Derivatives:
+    """Passes claims to where cotangents go, which through a custom rule is where the rule says."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.pullback = functools.cache(self._pullback)
+        self.reach = functools.cache(self._reach)
+
+    @functools.cached_property
+    def active(self) -> set[Node]:
+        return downstream(list(walk(self.model.program.ops)), self.model.params.values())
+
+    def __call__(self, node: Node, claim: Claim) -> Iterator[tuple[Node, Claim]]:
+        if not has_derivative(node):
+            return
+        op = node.op
+        if op is None and node.links and node in self.guarded:
+            return
+        yield from _by_value(node, claim)
+        if op and op.name in compat.CUSTOM_CALLS and not rules.is_own(op):
+            for index in self._varied(op):
+                yield from ((op.inputs[index], x) for x in self._through(op, node, index, claim))
+
+    @functools.cached_property
+    def guarded(self) -> set[Node]:
+        """The inputs of the functions that have a user's rule. Their claims go no further."""
+        calls = [op for op in walk(self.model.program.ops) if op.name in compat.CUSTOM_CALLS]
+        return {x for op in calls if not rules.is_own(op) for x in op.bodies[0].inputs}
+
+    def _varied(self, op: Op) -> list[int]:
+        return [i for i, x in enumerate(op.inputs) if x.inexact and x in self.active]
+
+    def _pullback(self, op: Op) -> Program | None:
+        return rules.pullback(op, self._varied(op), self.model.axis_env)
+
+    def _reach(self, op: Op, index: int, axis: int | None) -> list[set[Claim]]:
+        """The claims on each result's cotangent, if an operand's has examples along `axis`."""
+        program = self.pullback(op)
+        if program is None:
+            return [{Mixed(0)}] * len(op.outputs)
+        start = Mixed(0) if axis is None else Examples(axis, 1, op.inputs[index].shape[axis])
+        claims = _spread([(program.outputs[self._varied(op).index(index)], start)], _by_value)
+        cotangents = iter(program.inputs)
+        return [claims[next(cotangents)] if x.inexact else set() for x in op.outputs]
+
+    def _through(self, op: Op, node: Node, index: int, claim: Claim) -> Iterator[Claim]:
+        result = op.outputs.index(node)
+        if not self.reach(op, index, None)[result]:
+            return
+        normalises = not _ROOTS.isdisjoint(compat.primitives_within(op.eqn))
+
+        def kept(axis: int) -> int | None:
+            length = node.shape[axis]
+            for own, size in enumerate(op.inputs[index].shape):
+                claims = self.reach(op, index, own)[result] if size == length else set()
+                place = Examples(axis, 1, length)
+                if place in claims and _agreed(claims, normalises) in (place, SINGLE):
+                    return own
+            return None
+
+        new = _before(None, claim, kept)
+        yield new
+        mixes = isinstance(new, Examples) and len(self.reach(op, index, new.axis)[result]) > 1
+        if isinstance(new, Examples) and mixes and new.number > 1:
+            yield Mixed(new.number, frozenset([new.axis]), normalises=True)
 
 
 class Flow:
@@ -125,10 +190,21 @@ class Flow:
     A scale, or a table of positions, is computed once and then broadcast over the examples, so its
     cotangent arrives summed over them. To keep their parts apart, the few operations up to that
     broadcast are run once for each example.
+
+    Attributes:
+        places: Where the examples are, in each value that is proved to have them on one axis.
     """
 
     def __init__(self, model: Model, reached: set) -> None:
-        self.places = locate(model)
+        starts = [
+            (x.emit.inputs[0], Mixed(1) if x.example_axis is None else Examples(0, 1, x.examples))
+            for x in model.marks
+        ]
+        self._claims = _spread(starts, _Derivatives(model))
+        self.places = {x: y for x, claims in self._claims.items() if (y := _agreed(claims))}
+        self._pooled = {
+            x for x, y in self.places.items() if y != SINGLE and len(self._claims[x]) > 1
+        }
         self.reached = reached
         self.users: dict[Node, list[tuple[Op, int]]] = defaultdict(list)
         self.returned: set[Node] = set()
@@ -146,6 +222,8 @@ class Flow:
                 self._separable[node] = node not in self.returned and all(
                     self.separates(*user) for user in self.users[node]
                 )
+                if node not in self.places and any(self.interacts(x) for x, _ in self.users[node]):
+                    self._pooled.add(node)
 
     def _results(self, op: Op, results: list[Node]) -> list[Node]:
         takers = op.outputs
@@ -165,6 +243,14 @@ class Flow:
         """Where the examples are in the first result of `op` that has them."""
         return next((self.places[node] for node in op.outputs if node in self.places), None)
 
+    def interacts(self, op: Op) -> bool:
+        """Whether batch norm comes after `op`, so that an example's part affects the others too."""
+        return not self._pooled.isdisjoint(op.outputs)
+
+    def is_shared(self, node: Node) -> bool:
+        """Whether no path gives `node` an axis of examples, or would in a larger batch."""
+        return all(isinstance(x, Mixed) and (x.number > 1 or x.weight) for x in self._claims[node])
+
     def separable(self, node: Node) -> bool:
         """Whether every path from this shared value is cheap and ends in a broadcast."""
         return self._separable[node]
@@ -173,10 +259,14 @@ class Flow:
         """Whether `op` can take one copy of an operand for each example."""
         place, shape = self.place(op), op.inputs[index].shape
         if place is not None:
-            spreads = op.name in BROADCASTING and (not shape or shape[place.axis] == 1)
-            return spreads or op.name == "broadcast_in_dim"
+            if op.name == "broadcast_in_dim":
+                return place == SINGLE or axes.kept_axis(op.outputs[0], index, place.axis) is None
+            return op.name in BROADCASTING and (
+                place == SINGLE or not shape or shape[place.axis] == 1
+            )
         inner = set(compat.primitives_within(op.eqn))
         costly = inner & {"dot_general", "conv_general_dilated", "scan", "while", "cond"}
         shrinks = op.name.startswith("reduce_") and op.outputs[0].size < op.inputs[0].size
-        cheap = not costly and not shrinks and op.name != "emit"
+        mutates = any(node.mutable for node in op.inputs + op.outputs)
+        cheap = not costly and not shrinks and not mutates and op.name != "emit"
         return cheap and all(self._separable.get(node, False) for node in op.outputs)

@@ -19,17 +19,22 @@ from jax.extend import core
 from jaxcurv._tracing import compat
 from jaxcurv._tracing.marks import mark_p
 
+CONTROL_FLOW = ("scan", "cond", "remat")
 _FLAT = {"stop_gradient", "round", "floor", "ceil", "sign"}
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    """A value: made by `op`, passed on from `links` by control flow, a constant, or an input."""
+    """A value: made by `op`, passed on from `links` by control flow, a constant, or an input.
+
+    A mutable array also lists its `writers`, the operations that may put something into it.
+    """
 
     aval: Any
     op: Op | None = None
     links: list[Node] = dataclasses.field(default_factory=list)
     constant: Any = None
+    writers: list[Op] = dataclasses.field(default_factory=list)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,7 +66,7 @@ class Op:
 
     @property
     def params(self) -> dict[str, Any]:
-        return self.eqn.params
+        return compat.params_of(self.eqn)
 
     @property
     def ancestors(self) -> tuple[Op, ...]:
@@ -103,6 +108,7 @@ def walk(ops: Iterable[Op]) -> Iterator[Op]:
 def build(jaxpr: Any, inputs: Sequence[Node] | None = None, parent: Op | None = None) -> Program:
     """Converts `jaxpr`, which reads `inputs` if they are given."""
     jaxpr, constants = compat.open_jaxpr(jaxpr)
+    outermost = inputs is None
     inputs = [Node(v.aval) for v in jaxpr.invars] if inputs is None else list(inputs)
     nodes = dict(zip(jaxpr.invars, inputs, strict=True))
     nodes |= {v: Node(v.aval, constant=c) for v, c in zip(jaxpr.constvars, constants, strict=True)}
@@ -113,12 +119,12 @@ def build(jaxpr: Any, inputs: Sequence[Node] | None = None, parent: Op | None = 
     ops: list[Op] = []
     for eqn in jaxpr.eqns:
         args = [read(atom) for atom in eqn.invars]
-        if eqn.primitive.name in compat.PLAIN_CALLS:
-            body = build(eqn.params[compat.PLAIN_CALLS[eqn.primitive.name]], args, parent)
+        if compat.name_of(eqn) in compat.PLAIN_CALLS:
+            body = build(compat.body_of(eqn), args, parent)
             ops += body.ops
             results = body.outputs
         else:
-            op = Op(eqn.primitive.name, eqn, parent, args)
+            op = Op(compat.name_of(eqn), eqn, parent, args)
             op.outputs = [Node(v.aval, op) for v in eqn.outvars]
             ops.append(op)
             if eqn.primitive is mark_p:
@@ -129,7 +135,23 @@ def build(jaxpr: Any, inputs: Sequence[Node] | None = None, parent: Op | None = 
             _open_bodies(op)
             results = op.outputs
         nodes.update(zip(eqn.outvars, results, strict=True))
-    return Program(inputs, ops, [read(atom) for atom in jaxpr.outvars])
+    program = Program(inputs, ops, [read(atom) for atom in jaxpr.outvars])
+    if outermost:
+        _list_writers(program)
+    return program
+
+
+def _list_writers(program: Program) -> None:
+    writers: dict[int, list[Op]] = {}
+    for op in writes(program):
+        for node in (x for x in op.inputs if x.mutable):
+            origin = node
+            while origin.links:
+                origin = origin.links[0]
+            identity = id(origin if origin.constant is None else origin.constant)
+            node.writers = writers.setdefault(identity, [])
+            if op.name != "get":
+                node.writers.append(op)
 
 
 def _open_bodies(op: Op) -> None:
@@ -140,12 +162,12 @@ def _open_bodies(op: Op) -> None:
         op.inputs = op.inputs[:1]
         for i, node in enumerate(op.outputs):
             node.links = [body.outputs[i] for body in op.bodies]
-    elif op.name == compat.REMAT:
-        op.bodies = [build(op.params["jaxpr"], op.inputs, op)]
-        op.name, op.inputs, op.outputs = "remat", [], op.bodies[0].outputs
+    elif op.name == "remat":
+        op.bodies = [build(compat.body_of(op.eqn), op.inputs, op)]
+        op.inputs, op.outputs = [], op.bodies[0].outputs
     elif op.name in compat.CUSTOM_CALLS:
         inner = [Node(node.aval, links=[node]) for node in op.inputs]
-        op.bodies = [build(op.params["call_jaxpr"], inner, op)]
+        op.bodies = [build(compat.body_of(op.eqn), inner, op)]
         for node, result in zip(op.outputs, op.bodies[0].outputs, strict=True):
             node.links = [result]
 
@@ -179,7 +201,7 @@ def needed(roots: Iterable[Node | Op], follow: Callable[[Node], bool] = lambda n
             pending += [item.parent] if item.name == "scan" else [item.parent, *item.inputs]
         elif follow(item):
             custom = item.op is not None and item.op.name in compat.CUSTOM_CALLS
-            pending += [item.op] if custom else [item.op, *item.links]
+            pending += [item.op] if custom else [item.op, *item.links, *item.writers]
     return live
 
 
@@ -190,4 +212,22 @@ def has_derivative(node: Node) -> bool:
 
 def writes(program: Program) -> list[Op]:
     """The operations on mutable arrays, which matter even when nothing reads their results."""
-    return [op for op in walk(program.ops) if not op.bodies and any(x.mutable for x in op.inputs)]
+    ops = [op for op in walk(program.ops) if any(x.mutable for x in op.inputs)]
+    return [op for op in ops if all(x.name not in compat.CUSTOM_CALLS for x in op.ancestors)]
+
+
+def downstream(ops: Sequence[Op], sources: Iterable[Node]) -> set[Node]:
+    """`sources`, and every value that is computed from one of them."""
+    found, known = set(sources), 0
+    # Each further round carries the news back to the start of the loops.
+    while known < len(found):
+        known = len(found)
+        for op in ops:
+            inner = [node for body in op.bodies for node in body.inputs]
+            found.update(x for x in inner + op.outputs if not found.isdisjoint(x.links))
+            found.update(x for x in op.inputs for w in x.writers if not found.isdisjoint(w.inputs))
+            if op.name == "optimization_barrier":
+                found.update(y for x, y in zip(op.inputs, op.outputs, strict=True) if x in found)
+            elif op.name not in CONTROL_FLOW and not found.isdisjoint(op.inputs):
+                found.update(op.outputs)
+    return found

@@ -1,13 +1,13 @@
 """Finds `custom_vjp` rules, and those among them that are not linear in the cotangent."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
 from jaxcurv._core.trees import PyTree
 from jaxcurv._tracing import compat
-from jaxcurv._tracing.graph import Node, Op, build, walk
+from jaxcurv._tracing.graph import Node, Op, build, downstream, walk
 from jaxcurv._tracing.model import Model
 
 _CURVED = {
@@ -26,22 +26,6 @@ def calls_custom_vjp(f: Callable, x: PyTree) -> bool:
     """Whether `f(x)` makes a `custom_vjp` call."""
     # Catching the error of `jax.jvp` would not do: under `jit` it comes only at lowering.
     return has_custom_vjp(build(jax.make_jaxpr(f)(x)).ops)
-
-
-def _downstream(ops: list[Op], sources: Iterable[Node]) -> set[Node]:
-    """`sources`, and every value that is computed from one of them."""
-    found, known = set(sources), 0
-    # Each further round carries the news back to the start of the loops.
-    while known < len(found):
-        known = len(found)
-        for op in ops:
-            inner = [node for body in op.bodies for node in body.inputs]
-            found.update(x for x in inner + op.outputs if not found.isdisjoint(x.links))
-            if op.name == "optimization_barrier":
-                found.update(y for x, y in zip(op.inputs, op.outputs, strict=True) if x in found)
-            elif not op.bodies and not found.isdisjoint(op.inputs):
-                found.update(op.outputs)
-    return found
 
 
 def _is_zero(node: Node) -> bool:
@@ -71,9 +55,9 @@ def check_linear(pullback: Callable, cotangent: PyTree) -> None:
     """
     program = build(jax.make_jaxpr(pullback)(cotangent))
     ops = list(walk(program.ops))
-    varying = _downstream(ops, program.inputs)
+    varying = downstream(ops, program.inputs)
     zeros = [node for op in ops for node in op.inputs if _is_zero(node)]
-    vanishing = _downstream(ops, [*program.inputs, *zeros])
+    vanishing = downstream(ops, [*program.inputs, *zeros])
     for op in ops:
         trusted = any(outer.name == "custom_vjp_call" for outer in op.ancestors)
         if not trusted and _bends(op, varying, vanishing):

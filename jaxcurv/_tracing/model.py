@@ -7,13 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcurv._core import trees
 from jaxcurv._core.trees import PyTree
 from jaxcurv._tracing import compat
-from jaxcurv._tracing.evaluate import Evaluator, Scope, read
+from jaxcurv._tracing.evaluate import Evaluator, Scope, private_copies, read
 from jaxcurv._tracing.graph import (
+    CONTROL_FLOW,
     Node,
     Op,
     Program,
@@ -62,12 +63,14 @@ class Model:
         params: The node of each floating-point parameter, by name.
         values: The value of each input node.
         marks: The marked losses that reach the total.
+        axis_env: The named axes, with their sizes, that the trace had to assume.
     """
 
     program: Program
     params: dict[str, Node]
     values: dict[Node, Any]
     marks: list[Mark]
+    axis_env: Any = None
 
     @property
     def live(self) -> set:
@@ -79,11 +82,8 @@ class Model:
         return {name: jnp.asarray(self.values[node]) for name, node in self.params.items()}
 
     def _scope(self) -> dict:
-        """The inputs, and copies of the user's mutable arrays, which a rerun must not write to."""
-        nodes = [x for op in writes(self.program) for x in op.inputs if x.mutable]
-        originals = {id(x.constant): x.constant for x in nodes if x.constant is not None}
-        copies = {key: jax.new_ref(ref[...]) for key, ref in originals.items()}
-        return self.values | {x: copies[id(x.constant)] for x in nodes if x.constant is not None}
+        """The inputs, and copies of the user's mutable arrays."""
+        return self.values | private_copies(self.program)
 
     def outputs(
         self, params: Mapping[str, Array], evaluator: Evaluator | None = None, extra: Any = ()
@@ -117,8 +117,20 @@ class _Weigher(Evaluator):
 
     def apply(self, op: Op, args: list, scope: Scope) -> list:
         if op.name == "mark" and op in scope:
-            return [lax.stop_gradient(args[0]) + scope[op]]
+            return [_divert(args[0], scope[op])]
         return super().apply(op, args, scope)
+
+
+@jax.custom_vjp
+def _divert(value: Array, sink: Array) -> Array:
+    """`value + sink`, whose cotangent goes to `sink` alone.
+
+    Unlike `stop_gradient`, it hides `value` from one differentiation, and not from those around it.
+    """
+    return value + sink
+
+
+_divert.defvjp(lambda value, sink: (value + sink, None), lambda _, g: (None, g))
 
 
 def check_total(result: Any, has_aux: bool) -> tuple[Array, Any]:
@@ -178,6 +190,7 @@ def trace(
         dict(zip(floats, program.inputs, strict=False)),
         dict(zip(program.inputs, values, strict=True)),
         _find_marks(program),
+        axes,
     )
 
 
@@ -192,7 +205,7 @@ def _find_marks(program: Program) -> list[Mark]:
     for i, op in enumerate(ops):
         if op.name == "mark" and op.outputs[0] in reached:
             marks.append(Mark(op, ops[i + 1]))
-        opaque = op in reached and op.name not in ("scan", "cond", "remat", "mark")
+        opaque = op in reached and op.name not in (*CONTROL_FLOW, "mark")
         if opaque and mark_p.name in compat.primitives_within(op.eqn):
             raise ValueError(
                 f"A marked loss sits inside `{op.name}`, which jaxcurv cannot enter. Return the "

@@ -27,7 +27,8 @@ class View:
         rank: How many of the parameter's axes longer than 1 have not been indexed away.
         base: The offset that all entries share.
         scans: The scans that slice the parameter, each with the offsets of its steps.
-        scale: The scalars by which it was multiplied (power 1) or divided (power -1).
+        scale: The scalars by which its derivative was multiplied (1) or divided (-1), and the
+            flags that freeze it when they are false (1) or true (0).
         cut: The axes that the last operation sliced down to one entry.
         factor: If the offsets are instead those of a product of two parameters: this one's view,
             the product, and which operand of it this one is.
@@ -72,6 +73,18 @@ class View:
         """How many entries of the array hold the parameter, over all steps of its scans."""
         vectors = [*self.axes, *(steps for _, steps in self.scans)]
         return math.prod(int(np.count_nonzero(~np.isnan(x))) for x in vectors)
+
+
+def may_overlap(first: View, second: View) -> bool:
+    """False if two views of one parameter are sure to hold different entries."""
+    if first.factor or second.factor:
+        return True
+
+    def entries(view: View) -> np.ndarray:
+        vectors = [*view.axes, *(steps for _, steps in view.scans)]
+        return view.base + outer_sum([np.unique(x) for x in vectors])
+
+    return bool(np.isin(entries(first), entries(second)).any())
 
 
 def outer_sum(vectors: Sequence[np.ndarray]) -> np.ndarray:
