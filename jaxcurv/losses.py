@@ -122,6 +122,29 @@ def _allowed_logits(
     return jnp.where(allowed, logits, blank), allowed
 
 
+def _misaligned(values: Array, logits: Any, labels: Any, axis: Any, where: Any) -> Array:
+    """optax's loss where `axis` is one axis of the logits, and another of labels of higher rank.
+
+    A loss then adds up terms of several softmaxes, so each term is marked as a loss of its own.
+    """
+    shape, own = jnp.broadcast_shapes(jnp.shape(logits), jnp.shape(labels)), jnp.shape(logits)
+    classes = tuple(range(len(own))) if axis is None else tuple(np.atleast_1d(axis) % len(own))
+    rows, allowed = _allowed_logits(logits, own, classes, where)
+    sizes = [n if i in classes else 1 for i, n in enumerate(own)]
+    which = (
+        np.arange(rows.shape[-1]).reshape([own[i] for i in classes]).transpose(np.argsort(classes))
+    )
+    others = [1 if i in classes else n for i, n in enumerate(own)]
+    rows, allowed = (
+        jnp.broadcast_to(x.reshape(*others, -1), (*shape, x.shape[-1])) for x in (rows, allowed)
+    )
+    chosen = jax.nn.one_hot(
+        np.broadcast_to(which.reshape(sizes), shape), rows.shape[-1], dtype=bool
+    )
+    targets = jnp.where(chosen & allowed, jnp.broadcast_to(labels, shape)[..., None], 0.0)
+    return softmax_cross_entropy(rows, targets).sum(axis).astype(values.dtype)
+
+
 def softmax_cross_entropy(
     logits: ArrayLike, labels: ArrayLike, axis: Axis | None = -1, where: ArrayLike | None = None
 ) -> Array:
@@ -131,6 +154,8 @@ def softmax_cross_entropy(
     """
     values = optax.softmax_cross_entropy(logits, labels, axis, where)
     shape = jnp.broadcast_shapes(jnp.shape(logits), jnp.shape(labels))
+    if jnp.ndim(logits) < len(shape) and (axis is None or np.max(axis) >= 0):
+        return _misaligned(values, logits, labels, axis, where)
     logits, allowed = _allowed_logits(logits, shape, axis, where)
     dtype = jnp.promote_types(logits.dtype, jnp.float32)
     labels = jnp.where(allowed, _classes_last(labels, shape, axis).astype(dtype), 0)

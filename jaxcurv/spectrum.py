@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 from jaxcurv._core.checks import positive_integer
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import PyTree
+from jaxcurv._matrices import health
 from jaxcurv._matrices.base import Matrix, check_damping
 from jaxcurv._matrices.factors import Eigenfactors, Factors
 
@@ -141,8 +142,11 @@ def solve(
     if preconditioner is not None:
         matrix.space.check_same(preconditioner.space, "preconditioner", "matrix")
     tol, steps = _tolerance(matrix, tol), positive_integer("max_steps", max_steps)
-    x, residual = _solve(matrix, matrix.space.read(v), damping, preconditioner, tol, method, steps)
+    leaves = matrix.space.read(v)
+    x, residual = _solve(matrix, leaves, damping, preconditioner, tol, method, steps)
     remedy = 'Raise max_steps or damping, or pass a preconditioner or method="gmres".'
+    if not isinstance(residual, jax.core.Tracer) and not np.isfinite(residual):
+        remedy = _cause(matrix, preconditioner, x, leaves) or remedy
     _warn(residual <= tol, residual, "solve", remedy)
     return Solution(matrix.space.write(x, v), residual, residual <= tol)
 
@@ -181,18 +185,41 @@ def _warn(converged: Array, residual: Array, name: str, remedy: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
+def _cause(matrix: Matrix, preconditioner: Any, x: dict, v: dict) -> str:
+    """Where a solve that is not finite went wrong."""
+    for factors in matrix, preconditioner:
+        if cause := health.about_blocks(getattr(factors, "blocks", {})):
+            return cause
+    ones = {name: jnp.ones_like(y) for name, y in v.items()}
+    return health.about_product(matrix.multiply(ones)) or health.about_solution(x, v, {})
+
+
 def _compiled(*static: str) -> Callable:
     """`jax.jit`, at full precision: TF32 and bfloat16 would ruin the vectors' orthogonality."""
     return lambda f: jax.jit(jax.default_matmul_precision("highest")(f), static_argnames=static)
 
 
-def _flatten(matrix: Matrix) -> tuple[Callable, Array, Callable]:
-    """The product on flat vectors, a zero vector, and the map from a vector to its pytree."""
+def _unit(x: Array) -> Array:
+    """A power of two near the largest entry of `x`. Dividing by it is exact, and keeps squares and
+    the solvers' fixed thresholds within the dtype's range."""
+    largest, limit = lax.stop_gradient(abs(x).max()), jnp.finfo(x.dtype).maxexp - 2
+    exponent = jnp.where(jnp.isfinite(largest), jnp.frexp(largest)[1], 0)
+    return jnp.ldexp(jnp.ones_like(largest), jnp.clip(exponent, -limit, limit))
+
+
+def _flatten(matrix: Matrix, key: Array) -> tuple[Callable, Array, Array, Callable]:
+    """The product on flat vectors in a unit that suits the matrix, that unit, a zero vector, and
+    the map from a vector to its pytree."""
     space, product = matrix.space, matrix.prepare()
     zero, unravel = ravel_pytree(
         {k: jnp.zeros(x.shape, space.dtype) for k, x in space.floats.items()}
     )
-    return lambda x: ravel_pytree(product(unravel(x)))[0], zero, lambda x: space.write(unravel(x))
+
+    def matvec(x: Array) -> Array:
+        return ravel_pytree(product(unravel(x)))[0]
+
+    unit = _unit(matvec(jax.random.normal(key, zero.shape, zero.dtype)))
+    return lambda x: matvec(x) / unit, unit, zero, lambda x: space.write(unravel(x))
 
 
 def _lanczos(matvec: Callable, start: Array, steps: int, norm: ArrayLike) -> tuple[Array, ...]:
@@ -217,7 +244,7 @@ def _lanczos(matvec: Callable, start: Array, steps: int, norm: ArrayLike) -> tup
 def _eigenpairs(
     matrix: Matrix, key: Array, sign: int, tol: float, restarts: int, k: int, steps: int
 ) -> Eigenpairs:
-    matvec, zero, as_tree = _flatten(matrix)
+    matvec, unit, zero, as_tree = _flatten(matrix, key)
 
     def find(i: Array, state: tuple) -> tuple:
         found, norm = state
@@ -255,12 +282,13 @@ def _eigenpairs(
     values, residuals = lax.map(measure, found)
     order = jnp.argsort(-sign * values)
     vectors = jax.vmap(as_tree)(found[order])
-    return Eigenpairs(values[order], vectors, residuals[order], jnp.all(residuals <= tol * norm))
+    converged = jnp.all(residuals <= tol * norm) & jnp.isfinite(unit * norm)
+    return Eigenpairs(unit * values[order], vectors, unit * residuals[order], converged)
 
 
 @_compiled("kind", "count")
 def _hutchinson(matrix: Matrix, key: Array, kind: str, count: int) -> Mean:
-    matfree, (matvec, zero, as_tree) = _matfree("stochtrace"), _flatten(matrix)
+    matfree, (matvec, unit, zero, as_tree) = _matfree("stochtrace"), _flatten(matrix, key)
     integrand = matfree.monte_carlo_trace() if kind == "trace" else matfree.monte_carlo_diagonal()
 
     # One probe at a time keeps the memory at one product's; Welford's update does not cancel.
@@ -271,18 +299,18 @@ def _hutchinson(matrix: Matrix, key: Array, kind: str, count: int) -> Mean:
         return mean + step / (i + 1), spread + step**2 * i / (i + 1)
 
     mean, spread = lax.fori_loop(0, count, add, (zero[0] if kind == "trace" else zero,) * 2)
-    result = mean, jnp.sqrt(spread / (count * (count - 1.0)))
+    result = unit * mean, unit * jnp.sqrt(spread / (count * (count - 1.0)))
     return Mean(*(result if kind == "trace" else map(as_tree, result)))
 
 
 @_compiled("count", "steps")
 def _density(matrix: Matrix, key: Array, count: int, steps: int) -> Density:
-    matvec, zero, _ = _flatten(matrix)
+    matvec, unit, zero, _ = _flatten(matrix, key)
 
     def quadrature(key: Array) -> tuple[Array, Array]:
         start = jax.random.normal(key, zero.shape, zero.dtype)
         values, real, vectors, _, _ = _lanczos(matvec, start, steps, 0.0)
-        return values, real * vectors[0] ** 2 / count
+        return unit * values, real * vectors[0] ** 2 / count
 
     return Density(*map(jnp.ravel, lax.map(quadrature, jax.random.split(key, count))))
 
@@ -295,21 +323,33 @@ def _solve(
     basis = preconditioner.eigh() if isinstance(preconditioner, Factors) else preconditioner
     whole = replicated(lambda v: {name: x.astype(matrix.space.dtype) for name, x in v.items()})
     b, unravel = ravel_pytree(whole(v))
+    size = _unit(b)
+    b = b / size
 
-    def damped(x: Array) -> Array:
+    def product_of(x: Array) -> Array:
         return (ravel_pytree(product(unravel(x)))[0] + damping * x).astype(x.dtype)
 
-    def precondition(x: Array) -> Array:
-        y = basis._apply(lambda values: 1 / (values + damping), unravel(x))
-        return ravel_pytree(y)[0].astype(x.dtype)
+    def inverse_of(x: Array) -> Array:
+        return ravel_pytree(basis._solve(unravel(x), damping))[0].astype(x.dtype)
+
+    unit = _unit(product_of(b))
+
+    def damped(x: Array) -> Array:
+        return product_of(x) / unit
 
     # The iteration's own residual drifts from the true one, so it aims lower.
-    options: dict[str, Any] = {"tol": tol / 2, "M": precondition if basis else None}
+    options: dict[str, Any] = {"tol": tol / 2}
+    if basis:
+        own = _unit(inverse_of(b))
+        options["M"] = lambda x: inverse_of(x) / own
     if method == "cg":
         x, _ = sparse.cg(damped, b, maxiter=steps, **options)
     else:
         restart = min(steps, _GMRES_VECTORS)
         options |= {"restart": restart, "solve_method": "incremental"}
         x, _ = sparse.gmres(damped, b, maxiter=steps // restart, **options)
-    error = jnp.linalg.norm(damped(x) - b)
+    # The residual is that of what is returned, which may lie beyond the dtype's range.
+    ratio = lax.optimization_barrier(size / unit)
+    x = lax.optimization_barrier(x * ratio)
+    error = jnp.linalg.norm(damped(jnp.where(x == 0, 0, x / ratio)) - b)
     return unravel(x), jnp.where(error == 0, 0, error / jnp.linalg.norm(b))

@@ -50,7 +50,9 @@ def check_estimator(case, plan):
 
     @jax.jit
     def both(params, x):
-        factors = jaxcurv.fisher_estimator(loss_of(case.model), "exact", allow_unused=True)(params, x).factors
+        factors = jaxcurv.fisher_estimator(loss_of(case.model), "exact", allow_unused=True)(
+            params, x
+        ).factors
         return factors.blocks, jax.jacrev(case.model)(params, x)
 
     blocks, jacobians = jax.device_get(both(case.params, case.x))

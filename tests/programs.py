@@ -166,9 +166,9 @@ WRAPPERS = {
     "vmap over time": ("n1d", lambda f, p, h: jax.vmap(lambda x: f(p, x[:, None])[:, 0], 1, 1)(h)),
     "vmap of cond": (
         "1td",
-        lambda f, p, h: jax.vmap(
-            lambda x: lax.cond(x.sum() > 0, f, lambda p, h: h, p, x[None])[0]
-        )(h),
+        lambda f, p, h: jax.vmap(lambda x: lax.cond(x.sum() > 0, f, lambda p, h: h, p, x[None])[0])(
+            h
+        ),
     ),
     "time major": ("tnd", lambda f, p, h: f(p, h.swapaxes(0, 1)).swapaxes(0, 1)),
     "mix tokens": ("ndt", lambda f, p, h: f(p, h.mT).mT),

@@ -163,17 +163,40 @@ def each(f: Callable[[Array], Any], matrices: Array) -> Any:
     return lax.platform_dependent(matrices, cpu=one_by_one, default=jax.vmap(f))
 
 
+@jax.custom_jvp
+def _eigh(matrices: Array) -> tuple[Array, Array]:
+    values, vectors = each(jnp.linalg.eigh, matrices)
+    return values, vectors
+
+
+@_eigh.defjvp
+def _eigh_jvp(primals: tuple, tangents: tuple) -> tuple:
+    """JAX's rule divides by the gaps between eigenvalues, and factors often repeat one.
+
+    Here eigenvectors do not turn within such a space, which is right as long as it stays one.
+    """
+    values, vectors = _eigh(*primals)
+    change = einsum("sji,sjk,skl->sil", vectors, (tangents[0] + tangents[0].mT) / 2, vectors)
+    gaps = values[:, None] - values[:, :, None]
+    apart = abs(gaps) > 16 * jnp.finfo(values.dtype).eps * abs(values).max(1)[:, None, None]
+    turn = jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0) * change
+    return (values, vectors), (jnp.diagonal(change, 0, 1, 2), einsum("sij,sjk->sik", vectors, turn))
+
+
 def eigh(factor: Array) -> tuple[Array, Array]:
     """Eigenvalues, which rounding must not leave negative, and eigenvectors."""
     if factor.ndim == 2:
         return factor, jnp.ones_like(factor)
-    values, vectors = each(jnp.linalg.eigh, to_squares(factor))
-    return jnp.maximum(from_squares(values, factor), 0), from_squares(vectors, factor)
+    values, vectors = _eigh(to_squares(factor))
+    values = from_squares(values, factor)
+    # Only the value is rounded up: an eigenvalue of zero may well be about to grow.
+    return values - lax.stop_gradient(jnp.minimum(values, 0)), from_squares(vectors, factor)
 
 
 def split_damping(a: Array, g: Array, damping: ArrayLike) -> tuple[Array, Array]:
     """Shares `damping` between two factors in proportion to their mean eigenvalues."""
     mean_a, mean_g = trace(a) / a.shape[1], trace(g) / g.shape[1]
     # A layer that no gradient reached has a zero factor; an even split keeps it finite.
-    pi = jnp.where(mean_a > 0, ratio(jnp.sqrt(mean_a), jnp.sqrt(mean_g), 1.0), 1.0)
+    reached = (mean_a > 0) & (mean_g > 0)
+    pi = jnp.sqrt(jnp.where(reached, mean_a, 1)) / jnp.sqrt(jnp.where(reached, mean_g, 1))
     return jnp.sqrt(damping) * pi, jnp.sqrt(damping) / pi

@@ -39,6 +39,33 @@ def is_inexact(leaf: Any) -> bool:
     return isinstance(leaf, float | complex)
 
 
+def is_typed_key(leaf: Any) -> bool:
+    """Whether `leaf` is what `jax.random.key` gives."""
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether `leaf` holds random keys, typed ones or those of `jax.random.PRNGKey`."""
+    raw = is_array(leaf) and not is_typed_key(leaf) and leaf.dtype == np.uint32
+    return is_typed_key(leaf) or (raw and leaf.shape[-1:] == (2,))
+
+
+def batch_arrays(batch: PyTree) -> list:
+    """The arrays of a batch that may hold examples: no scalars, and keys only if all are."""
+    arrays = [x for x in jax.tree.leaves(batch) if np.ndim(x)]
+    return [x for x in arrays if not is_key(x)] or arrays
+
+
+def batch_length(batch: PyTree) -> int:
+    """The leading dimension of the first of `batch_arrays` that has the most axes."""
+    if not (arrays := batch_arrays(batch)):
+        raise ValueError(
+            "A batch has no leading dimension to give its size. Pass batch_size=, a function from "
+            "a batch to its number of examples."
+        )
+    return np.shape(max(arrays, key=np.ndim))[0]
+
+
 def select(tree: PyTree, keep: Callable[[Any], bool]) -> tuple[list, Callable[[Sequence], PyTree]]:
     """Returns the leaves that `keep` accepts, and a function that puts others in their place."""
     leaves, structure = jax.tree.flatten(tree)

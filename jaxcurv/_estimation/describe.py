@@ -62,7 +62,10 @@ def describe(
             }
         )
     total = memory(jax.tree.leaves(blocks))
-    return Table(f"{total} in all; max_factor_size={settings.max_factor_size}", rows)
+    caption = f"{total} in all; max_factor_size={settings.max_factor_size}"
+    if count := len(plan.interacting()):
+        caption += f"; batch norm mixes the examples' gradients of {count} of the parameters"
+    return Table(caption, rows)
 
 
 def _kind(plan: Plan, name: str, own: list[Place]) -> str:

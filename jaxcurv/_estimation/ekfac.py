@@ -11,11 +11,12 @@ from jaxcurv._core import linalg, replicas, trees
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation import modes, rows
-from jaxcurv._estimation.dataset import find_dataset
+from jaxcurv._estimation.dataset import find_dataset, pool_loss
 from jaxcurv._estimation.estimator import as_arrays, estimate_batch, own_params
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import Passes, sum_over
 from jaxcurv._layers.plan import Terms
+from jaxcurv._matrices import health
 from jaxcurv._matrices.blocks import Eigen
 from jaxcurv._matrices.factors import Eigenfactors, Factors
 from jaxcurv._matrices.layout import Place
@@ -52,9 +53,13 @@ def ekfac(
     data = find_dataset(args, checked.axis_name)
 
     def run(f: Callable, *more: Any) -> Any:
-        return data.pool(f, problem, *more, key=key) if data else f(problem, *more, *args, key=key)
+        if data is None:
+            return f(problem, *more, *args, key=key)
+        return pool_loss(data, *problem.open(), f, problem, *more, key=key)
 
-    factors = run(_factors).eigh()
+    sums = run(_factors)
+    health.check_blocks(sums.blocks)
+    factors = sums.eigh()
     values = run(_eigenvalues, factors.blocks)
     blocks = {name: block | values.get(name, {}) for name, block in factors.blocks.items()}
     return Eigenfactors(blocks, factors.layout, factors.space)

@@ -1,6 +1,5 @@
 """The transform from a loss function to its Kronecker factors."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.options import MAX_FACTOR_SIZE, Options
 from jaxcurv._estimation.passes import Passes
+from jaxcurv._matrices import health
 from jaxcurv._matrices.base import Space
 from jaxcurv._matrices.factors import Factors
 from jaxcurv._tracing.model import check_total
@@ -102,12 +102,16 @@ def fisher_estimator(
         block_size,
     )
 
-    compute = trees.jit_arrays(functools.partial(estimate_batch, options, compute_params_stats))
+    @trees.jit_arrays
+    def compute(params: PyTree, args: tuple, key: Array | None) -> tuple[Estimate, Any]:
+        result = estimate_batch(options, compute_params_stats, params, args, key)
+        return result, health.finite(result.factors.blocks)
 
     def estimate(params: PyTree, *args: Any, key: Array | None = None) -> Estimate:
-        loss, aux, grads, factors, stats = compute(
+        (loss, aux, grads, factors, stats), finite = compute(
             as_arrays(params), args, key if options.kind.random else None
         )
+        health.check_blocks(factors.blocks, finite)
         return Estimate(
             loss, aux, trees.fill(params, grads), factors, stats and trees.fill(params, stats)
         )

@@ -47,7 +47,9 @@ def _outer_sum(passes: Passes, use: Linear, rows: Rows, c: Array) -> tuple[Array
     rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), rows)
     squares = jnp.sum(rows.g**2, -1)
     if not use.tap.lookup:
-        return linalg.einsum("rsi,rso->sio", rows.a, rows.g), jnp.sum(jnp.sum(rows.a**2, -1) * squares)
+        return linalg.einsum("rsi,rso->sio", rows.a, rows.g), jnp.sum(
+            jnp.sum(rows.a**2, -1) * squares
+        )
     _, stack, outputs = rows.g.shape
     table = jnp.zeros_like(rows.g, shape=(stack, use.tap.width, outputs))
     return table.at[jnp.arange(stack)[None], indices(rows)].add(rows.g), squares.sum()
@@ -109,7 +111,9 @@ def _comparisons(options: Options, plan: Plan, params: PyTree, args: tuple) -> I
     outputs, plain = jax.vjp(lambda x: model.outputs(x)[0], model.param_values)
 
     def expected(seeds: list[Array]) -> dict[str, Array]:
-        return plain([jnp.zeros_like(y) + x.astype(y.dtype) for x, y in zip(seeds, outputs, strict=True)])[0]
+        return plain(
+            [jnp.zeros_like(y) + x.astype(y.dtype) for x, y in zip(seeds, outputs, strict=True)]
+        )[0]
 
     keys = iter(jax.random.split(jax.random.key(0), 1 + len(outputs)))
     c = jax.random.normal(next(keys), (plan.examples,))

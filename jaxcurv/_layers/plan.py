@@ -180,7 +180,10 @@ class Plan:
     def interacting(self) -> list[str]:
         """The tapped parameters that come before batch norm, through which examples interact."""
         uses, tapped = self.uses, [name for name in self.names if name not in self.probed]
-        ops = {k: [x.tap.op for x in uses.linear[k]] + [x.op for x in uses.elementwise[k]] for k in tapped}
+        ops = {
+            k: [x.tap.op for x in uses.linear[k]] + [x.op for x in uses.elementwise[k]]
+            for k in tapped
+        }
         return [name for name in tapped if any(map(uses.flow.interacts, ops[name]))]
 
     def row_examples(self, use: Linear) -> Examples | None:

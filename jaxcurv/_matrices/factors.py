@@ -1,7 +1,9 @@
 """Block-diagonal curvature, as Kronecker factors or in their eigenbases, and its algebra."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcurv._core.trees import PyTree
-from jaxcurv._matrices import blocks
+from jaxcurv._matrices import blocks, health
 from jaxcurv._matrices.base import Matrix, Space, check_damping
 from jaxcurv._matrices.blocks import Block, Kronecker
 from jaxcurv._matrices.display import Table, block_table
@@ -98,7 +100,10 @@ class Factors(_BlockDiagonal):
         `π²` is the ratio of the factors' mean eigenvalues.
         """
         check_damping(damping)
-        return self._decompose(damping if factored else 0.0).solve(v, damping)
+        leaves = self.space.read(v)
+        solution = _solve(bool(factored), self, leaves, damping * 1.0)
+        health.check_solution(solution, leaves, self.blocks)
+        return self.space.write(solution, v)
 
     def logdet(self, damping: ArrayLike) -> Array:
         """The log-determinant of the matrix plus `damping` times the identity."""
@@ -127,6 +132,9 @@ class Eigenfactors(_BlockDiagonal):
             v, lambda name, x: self._block(name).eigenbasis().apply(f, x), lambda x: f(0.0) * x
         )
 
+    def _solve(self, v: dict[str, Array], damping: ArrayLike) -> dict[str, Array]:
+        return self._apply(lambda x: 1 / jnp.add(x, damping), v)
+
     def eigenvalues(self) -> Array:
         """The eigenvalues of all blocks, unsorted, without the zeros of entries outside them."""
         values = [self._block(name).eigenbasis().eigenvalues.ravel() for name in self.blocks]
@@ -135,7 +143,9 @@ class Eigenfactors(_BlockDiagonal):
     def solve(self, v: PyTree, damping: ArrayLike) -> PyTree:
         """The `x` with `self @ x + damping * x == v`."""
         check_damping(damping)
-        solution = self._apply(lambda x: 1 / jnp.add(x, damping), self.space.read(v))
+        leaves = self.space.read(v)
+        solution = self._solve(leaves, damping)
+        health.check_solution(solution, leaves, self.blocks)
         return self.space.write(solution, v)
 
     def logdet(self, damping: ArrayLike) -> Array:
@@ -152,3 +162,28 @@ class Eigenfactors(_BlockDiagonal):
         noise = self.space.unravel(jax.random.normal(key, (self.space.size,), self.space.dtype))
         draw = self._apply(lambda x: jax.lax.rsqrt(jnp.add(x, damping) * 1.0), noise)
         return self.space.write({k: draw[k].astype(x.dtype) for k, x in self.space.floats.items()})
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _solve(factored: bool, factors: Factors, v: dict[str, Array], damping: Any) -> dict[str, Array]:
+    return factors._decompose(damping if factored else 0.0)._solve(v, damping)
+
+
+@_solve.defjvp
+def _solve_jvp(factored: bool, primals: tuple, tangents: tuple) -> tuple:
+    """`dx = M⁻¹(dv - dM x)`, which holds where eigenvectors have no derivative too."""
+    (factors, v, damping), (d_factors, d_v, d_damping) = primals, tangents
+    basis = factors._decompose(damping if factored else 0.0)
+    x = basis._solve(v, damping)
+
+    def damped(factors: Factors, damping: Array) -> dict[str, Array]:
+        def inside(name: str, y: Array) -> Array:
+            block = factors._block(name)
+            if factored and isinstance(block, Kronecker):
+                return block.damped(damping).multiply(y)
+            return block.multiply(y) + damping * y
+
+        return factors.layout.map(x, inside, lambda y: damping * y)
+
+    change = jax.jvp(damped, (factors, damping), (d_factors, d_damping))[1]
+    return x, basis._solve({name: d_v[name] - y for name, y in change.items()}, damping)

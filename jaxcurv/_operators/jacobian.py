@@ -38,7 +38,8 @@ class Ordered:
         self.data, self.digests = data, dict[int, int]()
 
     def batches(self, progress: bool) -> Iterator[Bundle]:
-        for index, batch in enumerate(self.data._pass(progress and self.data._progress)):
+        batches = self.data._pass(progress and self.data._progress, lambda _: "rows go by position")
+        for index, batch in enumerate(batches):
             digest = functools.reduce(_digest, batch.arrays, 0)
             if self.digests.setdefault(index, digest) != digest:
                 raise ValueError(

@@ -16,7 +16,7 @@ from jaxcurv._core import trees
 from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation import modes
-from jaxcurv._estimation.dataset import Dataset, find_dataset
+from jaxcurv._estimation.dataset import Dataset, find_dataset, pool_loss
 from jaxcurv._estimation.estimator import as_arrays
 from jaxcurv._estimation.options import Options
 from jaxcurv._matrices.base import Matrix, Product, Space, check_damping
@@ -128,7 +128,10 @@ class _Batch(Operator):
     def multiply(self, v: dict[str, Array]) -> dict[str, Array]:
         if self.data is None:
             return _compiled_product(self.problem, v, key=self.key)
-        product, means = self.data.pool(_uncentred_product, self.problem, v, key=self.key)
+        _, options, params, _ = self.problem.open()
+        product, means = pool_loss(
+            self.data, options, params, _uncentred_product, self.problem, v, key=self.key
+        )
         return centres.shifted(product, v, means, -1)
 
     def prepare(self) -> Product:

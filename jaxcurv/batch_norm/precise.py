@@ -21,6 +21,7 @@ from jaxcurv._core.progress import with_progress
 from jaxcurv._core.replicas import AxisName, axis_names, check_bound, pmean, vary
 from jaxcurv._core.trees import (
     PyTree,
+    batch_length,
     is_inexact,
     listing,
     matching_leaves,
@@ -79,8 +80,8 @@ def update_bn_stats(
       estimator: `"average"` is the mean over batches, weighted by their size, of the statistic that
         the layer stores. `"population"` is the mean and biased variance of all rows pooled.
       axis_name: the mapped axis or axes over whose replicas the batches are pooled.
-      batch_size: a function from a batch to its size, by default its first leaf's leading
-        dimension. For `"population"`, jaxcurv's layers count their own rows instead.
+      batch_size: a function from a batch to its size, by default the length of its array with
+        the most axes. For `"population"`, jaxcurv's layers count their own rows instead.
       layers: describes further layers, each by the slash-joined names of its mean and biased
         variance, or of its mean, unbiased variance and count of rows.
       ignore: the names of floating-point leaves that `forward` changes and that are not batch-norm
@@ -200,13 +201,7 @@ def _size(batch: Any, batch_size: Callable[[Any], ArrayLike] | None) -> ArrayLik
         if shape := np.shape(size := batch_size(batch)):
             raise ValueError(f"batch_size returned shape {shape}. Return one number per batch.")
         return size
-    leaves = jax.tree.leaves(batch)
-    if not leaves or not np.ndim(leaves[0]):
-        raise ValueError(
-            "A batch's first leaf has no leading dimension to give its size. Pass batch_size=, a "
-            "function from a batch to its number of examples."
-        )
-    return np.shape(leaves[0])[0]
+    return batch_length(batch)
 
 
 def _check_precision(layers: Sequence[Layer], leaves: Leaves) -> None:

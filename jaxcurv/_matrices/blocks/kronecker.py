@@ -61,6 +61,13 @@ class Kronecker(Block):
     def trace(self) -> Array:
         return self.traces().sum()
 
+    def damped(self, damping: ArrayLike) -> Self:
+        """The product of the factors, once each has its share of `damping`."""
+        pairs = zip((self.a, self.g), linalg.split_damping(self.a, self.g, damping), strict=True)
+        return type(self)(
+            *(linalg.add(x, jnp.broadcast_to(y[:, None], x.shape[:2])) for x, y in pairs)
+        )
+
     def eigenbasis(self, factored_damping: ArrayLike = 0.0) -> Eigen:
         (values_a, basis_a), (values_g, basis_g) = linalg.eigh(self.a), linalg.eigh(self.g)
         shift_a, shift_g = (
