@@ -3,13 +3,18 @@ PYTHON ?= python3
 TEST_VENV ?= .venv-test
 PYTEST_ARGS ?=
 
-.PHONY: demo test lint
+.PHONY: demo test fuzz lint
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.digits
 
 test: $(TEST_VENV)/installed
 	$(TEST_VENV)/bin/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+
+# Holds generated programs to dense autodiff.
+PROGRAMS ?= 2000
+fuzz: $(TEST_VENV)/installed
+	$(TEST_VENV)/bin/python -m tests.fuzz $(PROGRAMS)
 
 lint: $(TEST_VENV)/installed
 	$(TEST_VENV)/bin/ruff check .

@@ -122,6 +122,22 @@ def test_solve_matches_the_dense_one(name, method):
     assert spectrum.solve(op, np.zeros(N), 0.1, method=method).converged
 
 
+@pytest.mark.parametrize("scale", [1e-20, 1e20])
+def test_spectra_and_solves_hold_at_any_scale_in_float32(scale):
+    values = np.linspace(1, 3, N)
+    check_eigenpairs(scale * values, "largest", dtype=np.float32, tolerance=1e-3)
+    op, dense = with_spectrum(scale * values, dtype=np.float32)
+    value, error = spectrum.trace(op, KEY)
+    assert 0 < error / scale < 1 and abs(value / scale - values.sum()) < 4 * error / scale
+    for method, size in [("cg", 1.0), ("cg", scale), ("gmres", scale), ("gmres", 1e-9)]:
+        v = (size * normal(N)).astype(np.float32)
+        x = spectrum.solve(op, v, 0.0, method=method).x
+        assert_close(x, np.linalg.solve(dense.astype(float), v), 1e-3)
+    # This solution is beyond float32.
+    with pytest.warns(RuntimeWarning, match="did not converge"):
+        assert not spectrum.solve(op, (normal(N) / scale).astype(np.float32), 0.0).converged
+
+
 def test_exact_factors_as_preconditioner_solve_in_one_step():
     def regression(w, x):
         return jaxcurv.losses.l2_loss(x @ w).sum()

@@ -1,6 +1,7 @@
 """The estimator's options, which the optimizer and `describe` share, and their checks."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -10,6 +11,7 @@ from jaxcurv._core.linalg import Cap
 from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
+from jaxcurv._layers.lengths import find_spans
 from jaxcurv._layers.plan import Plan
 from jaxcurv._tracing.model import real_params, trace
 
@@ -83,9 +85,12 @@ class Options:
     def plan(self, params: PyTree, args: Sequence, visible: Sequence[str] | None = None) -> Plan:
         """Traces the loss and assigns blocks to the selected parameters among those `visible`."""
         unbound = replicas.unbound_axes(self.axis_name)
-        model = trace(self.loss_fn, params, args, self.has_aux, unbound)
+        on = functools.partial(trace, self.loss_fn, params, has_aux=self.has_aux, unbound=unbound)
+        model = on(args)
         names = [name for name in self.selected(params) if visible is None or name in visible]
         plan = Plan(model, names, self.allow_unused)
+        if spans := find_spans(plan.uses, on, args):
+            plan = Plan(model, names, self.allow_unused, spans)
         if self.strict and (reasons := plan.fallbacks(self.cap)):
             lines = [f"{name}: {reason}" for name, reason in reasons.items()]
             raise ValueError(

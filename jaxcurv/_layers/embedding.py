@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcurv._layers.linear import Linear, Unsupported, linear_use
+from jaxcurv._layers.linear import Linear, Unsupported, linear_use, widen
+from jaxcurv._matrices.regions import find_region
 from jaxcurv._tracing.graph import Op, lengths
 from jaxcurv._tracing.views import View, outer_sum
 
@@ -45,13 +46,17 @@ def embedding(op: Op, index: int, view: View, size: int) -> Linear:
     return _table(op, index, view, size, vocabulary, view.axes[feature], result_axis, look_up)
 
 
-def positions(op: Op, index: int, view: View, shape: tuple[int, ...]) -> Linear | None:
+def positions(op: Op, index: int, view: View, shape: tuple[int, ...], cut: bool) -> Linear | None:
     """A table that is added to the activations, a row at each position; `None` if it is not one.
 
-    The block covers the whole table, so that it does not depend on the sequence's length.
+    The block covers the whole table, so that it does not depend on the sequence's length. If the
+    table is `cut` to that length, as a bias of attention is, its rows may be cut too.
     """
     width, size = shape[-1], math.prod(shape)
     features = [i for i, x in enumerate(view.axes) if np.array_equal(x, np.arange(width))]
+    if cut and not features:
+        fitting = [i for i, x in enumerate(view.axes) if x.max() < width and len(set(x)) == len(x)]
+        features = sorted(fitting, key=lambda i: len(view.axes[i]))
     if width == 1 or not features:
         return None
     feature = features[-1]
@@ -67,7 +72,12 @@ def positions(op: Op, index: int, view: View, shape: tuple[int, ...]) -> Linear 
 
     view = view.with_axes(view.axes, base=0.0)
     vocabulary = np.arange(count) * float(width)
-    return _table(op, index, view, size, vocabulary, view.axes[feature], feature, look_up)
+    use = _table(op, index, view, size, vocabulary, view.axes[feature], feature, look_up)
+    if len(view.axes[feature]) == width:
+        return use
+    base, (stack, rows, _) = use.region.offsets()
+    whole = find_region(view.source, size, base - base % width, (stack, rows, np.arange(width)))
+    return widen(use, whole) if whole else None
 
 
 def _table(

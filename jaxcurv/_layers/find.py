@@ -39,10 +39,13 @@ class Uses:
         entered: The calls with a custom derivative rule that hold a weight.
         flow: Where the examples are.
         layers: The products of two parameters that prove to be layers, not weights.
+        cut: The parameters that are known to be sliced to a length of the batch.
     """
 
-    def __init__(self, model: Model, names: Iterable[str], layers: Iterable[Op] = ()) -> None:
-        self.model, self.layers = model, set(layers)
+    def __init__(
+        self, model: Model, names: Iterable[str], layers: Iterable[Op] = (), cut: Iterable[str] = ()
+    ) -> None:
+        self.model, self.names, self.layers, self.cut = model, list(names), set(layers), set(cut)
         self.linear: dict[str, list[Linear]] = defaultdict(list)
         self.elementwise: dict[str, list[Elementwise]] = defaultdict(list)
         self.unsupported: dict[str, str] = {}
@@ -60,7 +63,7 @@ class Uses:
             if op.name in compat.CUSTOM_CALLS and op in reached:
                 reached |= _inside(op)
         self.flow = Flow(model, reached)
-        for name in names:
+        for name in self.names:
             node = model.params[name]
             if node.size:
                 self._views[node].append(views.whole(name, node.shape))
@@ -225,14 +228,16 @@ class Uses:
     def _add_positions(self, op: Op, index: int, view: View) -> bool:
         if op.name not in _ADDITIONS or view.rank < 2:
             return False
-        use = positions(op, index, view, self.model.params[view.source].shape)
+        use = positions(
+            op, index, view, self.model.params[view.source].shape, view.source in self.cut
+        )
         if use is not None:
             self._add_linear(use)
         return use is not None
 
     def _join(self, op: Op, view: View, size: int) -> dict:
         (total,) = op.outputs
-        if len(view.varying) < view.rank:
+        if len(view.varying) < view.rank and (view.rank > 1 or view.source not in self.cut):
             return {}
         bias = views.broadcast(view, total.shape, range(len(view.axes)))
         joins = join(bias, size, self._results[total])

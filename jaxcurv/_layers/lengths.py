@@ -86,7 +86,7 @@ def _spanning(region: Region, shape: tuple[int, ...], axes: set[int]) -> Region 
 
 
 def find_spans(uses: Uses, trace: Callable[[Sequence], Model], args: Sequence) -> Spans:
-    """The parameters whose slices depend on the shapes of `args`, from which `trace` made `uses`."""
+    """The parameters whose slices depend on the shapes of `args`, on which `uses` were traced."""
     touched = {name: x for name in uses.names if (x := _touched(uses, name)) is not None}
     moving: dict[str, set[int]] = {name: set() for name in touched}
     seen = {name: [uses.linear[name]] for name in touched}
@@ -122,7 +122,9 @@ def extend(uses: Uses, spans: Spans) -> None:
     for name, additions in uses.elementwise.items():
         for i, added in enumerate(additions):
             size = uses.model.params[name].size
-            joins = {grown.get(x, x): _bias(y, size, x, grown.get(x, x)) for x, y in added.joins.items()}
+            joins = {
+                grown.get(x, x): _bias(y, size, x, grown.get(x, x)) for x, y in added.joins.items()
+            }
             sound = {use: region for use, region in joins.items() if region}
             additions[i] = dataclasses.replace(added, joins=sound if sound == joins else {})
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxcurv._core.linalg import Cap, einsum
-from jaxcurv._matrices.regions import Region, find_region
+from jaxcurv._matrices.regions import Region, find_region, locate
 from jaxcurv._matrices.sums import Sums
 from jaxcurv._tracing.graph import Node, Op
 from jaxcurv._tracing.views import View, outer_sum
@@ -153,6 +153,24 @@ def linear_use(
     return Linear(kind, tap, region, tuple(picks.tolist()), (offsets[0], ordered[2]), result)
 
 
+def widen(use: Linear, region: Region) -> Linear:
+    """`use` as that of a larger region, whose other entries get zeros; if it lies in that one."""
+    found = locate(use.region, region)
+    # A lookup numbers its rows from the first.
+    if found is None or (use.tap.lookup and found[1][-1] >= len(found[1])):
+        return use
+    picks, inputs, outputs = (np.full(n, -1) for n in region.shape)
+    picks[found[0]], inputs[found[1]], outputs[found[2]] = (
+        use.picks,
+        use.tap.inputs,
+        use.tap.outputs,
+    )
+    tap = dataclasses.replace(
+        use.tap, inputs=tuple(inputs.tolist()), outputs=tuple(outputs.tolist())
+    )
+    return dataclasses.replace(use, tap=tap, region=region, picks=tuple(picks.tolist()))
+
+
 class Rows(NamedTuple):
     """`a` and `g` of shape `(rows, stack, features)`, and 1 in `live` for the rows that count."""
 
@@ -162,7 +180,10 @@ class Rows(NamedTuple):
 
 
 def pick(x: Array, indices: tuple[int, ...], axis: int) -> Array:
-    """`x` at `indices` along `axis`, as a slice where they are consecutive."""
+    """`x` at `indices` along `axis`, as a slice where they are consecutive. -1 gives zeros."""
+    if -1 in indices:
+        x = jnp.pad(x, [(int(i == axis % x.ndim), 0) for i in range(x.ndim)])
+        indices = tuple(i + 1 for i in indices)
     if indices == tuple(range(indices[0], indices[0] + len(indices))):
         return jax.lax.slice_in_dim(x, indices[0], indices[0] + len(indices), axis=axis % x.ndim)
     return jnp.take(x, np.array(indices), axis=axis, mode="clip")

@@ -9,6 +9,7 @@ from jaxcurv._core import trees
 from jaxcurv._core.linalg import Cap
 from jaxcurv._layers.elementwise import Elementwise
 from jaxcurv._layers.find import Uses
+from jaxcurv._layers.lengths import Spans, extend
 from jaxcurv._layers.linear import Linear
 from jaxcurv._matrices.layout import Layout, Place
 from jaxcurv._matrices.regions import Region, overlap
@@ -51,11 +52,16 @@ class Plan:
         reasons: Why a parameter falls back to a diagonal block.
     """
 
-    def __init__(self, model: Model, names: Collection[str], allow_unused: bool) -> None:
+    def __init__(
+        self, model: Model, names: Collection[str], allow_unused: bool, spans: Spans | None = None
+    ) -> None:
         self.model, self.names = model, names
         self.examples = max(mark.examples for mark in model.marks)
-        uses = Uses(model, names)
-        self.uses = uses = Uses(model, names, uses.layers) if uses.layers else uses
+        spans = spans or {}
+        uses = Uses(model, names, cut=spans)
+        self.uses = uses = Uses(model, names, uses.layers, spans) if uses.layers else uses
+        if spans:
+            extend(uses, spans)
         self.reasons = uses.tangled | uses.unsupported
         self.unused = self._unused(allow_unused)
 

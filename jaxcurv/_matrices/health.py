@@ -44,10 +44,10 @@ def _about_blocks(flags: Statistics) -> str:
     if not lines:
         return ""
     return (
-        f"The blocks of these parameters are not finite:{_listing(lines)}Check params and the batch "
-        "for NaN, and rescale values whose squares overflow (1e19 in float32). If only cotangents "
-        "are at fault, look after that layer for a root, a logarithm or a division at zero, also in "
-        "masked rows. jax.debug_nans finds the operation."
+        f"The blocks of these parameters are not finite:{_listing(lines)}Check params and the "
+        "batch for NaN, and rescale values whose squares overflow (1e19 in float32). If only "
+        "cotangents are at fault, look after that layer for a root, a logarithm or a division at "
+        "zero, also in masked rows. jax.debug_nans finds the operation."
     )
 
 

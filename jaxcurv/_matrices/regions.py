@@ -35,6 +35,16 @@ class Region:
     def whole(self) -> bool:
         return math.prod(self.shape) == math.prod(self.grid)
 
+    def entries(self) -> np.ndarray:
+        """The offset in the flattened parameter of each of the region's entries."""
+        offsets = np.arange(math.prod(self.grid)).reshape(self.grid)
+        return offsets[self.window].transpose(self.order).reshape(self.shape)
+
+    def offsets(self) -> tuple[int, list[np.ndarray]]:
+        """The `base` and the `offsets` from which `find_region` gives this region."""
+        x = self.entries()
+        return int(x[0, 0, 0]), [y - x[0, 0, 0] for y in (x[:, 0, 0], x[0, :, 0], x[0, 0])]
+
     def take(self, leaf: Array) -> Array:
         """The region's entries of `leaf`."""
         return jnp.reshape(leaf, self.grid)[self.window].transpose(self.order).reshape(self.shape)
@@ -90,6 +100,16 @@ def _axes(offsets: np.ndarray) -> list[tuple[int, int]] | None:
         axes.insert(0, (stride, length))
         offsets = outer
     return axes
+
+
+def locate(part: Region, whole: Region) -> list[np.ndarray] | None:
+    """The stack, inputs and outputs of `whole` that make up `part`, if any do."""
+    own, others = part.entries(), whole.entries()
+    numbers = np.zeros(math.prod(whole.grid), np.int64)
+    numbers[others.ravel()] = np.arange(others.size)
+    stack, inputs, outputs = np.unravel_index(numbers[own], whole.shape)
+    found = [stack[:, 0, 0], inputs[0, :, 0], outputs[0, 0]]
+    return found if np.array_equal(others[np.ix_(*found)], own) else None
 
 
 def overlap(regions: Sequence[Region]) -> bool:

@@ -75,16 +75,15 @@ class View:
         return math.prod(int(np.count_nonzero(~np.isnan(x))) for x in vectors)
 
 
+def entries(view: View) -> np.ndarray:
+    """The offsets that a view holds, over all steps of its scans."""
+    vectors = [*view.axes, *(steps for _, steps in view.scans)]
+    return (view.base + outer_sum([np.unique(x[~np.isnan(x)]) for x in vectors])).astype(np.int64)
+
+
 def may_overlap(first: View, second: View) -> bool:
     """False if two views of one parameter are sure to hold different entries."""
-    if first.factor or second.factor:
-        return True
-
-    def entries(view: View) -> np.ndarray:
-        vectors = [*view.axes, *(steps for _, steps in view.scans)]
-        return view.base + outer_sum([np.unique(x) for x in vectors])
-
-    return bool(np.isin(entries(first), entries(second)).any())
+    return bool(first.factor or second.factor or np.isin(entries(first), entries(second)).any())
 
 
 def outer_sum(vectors: Sequence[np.ndarray]) -> np.ndarray:

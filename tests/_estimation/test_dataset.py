@@ -71,6 +71,57 @@ def test_masked_means_pool_by_their_counts_even_where_a_batch_is_all_padding(mas
     assert_close(data.pool(masked_mean), X[mask, 0].mean())
 
 
+def test_batch_counts_as_its_marked_loss_says_wherever_keys_and_state_stand():
+    def masked(w, key, state, x, mask):
+        losses = jaxcurv.losses.l2_loss((x * state) @ w)
+        return jnp.sum(losses * mask) / jnp.maximum(mask.sum(), 1)
+
+    mask = np.arange(16) % 3 * (np.arange(16) < 12) > 0
+    state, w = np.ones(X.shape[1]), np.ones(X.shape[1])
+    data = Dataset([(jax.random.PRNGKey(0), state, *batch) for batch in split(6, X, mask)])
+    expected = X[mask].T @ X[mask] / mask.sum()
+    assert_close(jaxcurv.ggn(masked, w, data) @ w, expected @ w)
+    estimate = jaxcurv.fisher_estimator(masked, "exact")
+    assert_close(data.pool(estimate, w).grads, expected @ w)
+    assert_close(data.pool(lambda key, state, x, mask: x.mean(0)), X.mean(0))
+
+
+def test_typed_keys_reach_a_compiled_pass():
+    keys = [jax.random.key(i) for i in range(2)]
+    data = Dataset([(key, X) for key in keys])
+    pool = functools.partial(data.pool, lambda key, x: jax.random.normal(key))
+    assert_close(jax.jit(pool)(), np.mean([jax.random.normal(key) for key in keys]))
+
+
+class Dropping(Loader):
+    def __iter__(self):
+        return (batch for batch in super().__iter__() if len(batch[0]) == self.size)
+
+
+def with_dropout(p, x, y):
+    return loss_fn(p, x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape), y)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: jaxcurv.ggn(loss_fn, PARAMS, Dataset(Dropping(6))), "other examples"),
+        (lambda: jaxcurv.ggn(with_dropout, PARAMS, Dataset(Loader(8))), "random numbers"),
+        (
+            lambda: jaxcurv.fisher(
+                loss_fn, PARAMS, Dataset(Loader(8)), mode="gradients", key=jax.random.key(0)
+            ),
+            "draws by position",
+        ),
+    ],
+)
+def test_loader_that_would_give_a_second_matrix_is_an_error(build, message):
+    op = build()
+    op @ V
+    with pytest.raises(ValueError, match=message):
+        op @ V
+
+
 def test_sums_add():
     data = Dataset(split(6, X, Y), reduction="sum")
     op = jaxcurv.ggn(lambda p, x, y: len(x) * loss_fn(p, x, y), PARAMS, data)
