@@ -142,7 +142,7 @@ def _misaligned(values: Array, logits: Any, labels: Any, axis: Any, where: Any) 
         np.broadcast_to(which.reshape(sizes), shape), rows.shape[-1], dtype=bool
     )
     targets = jnp.where(chosen & allowed, jnp.broadcast_to(labels, shape)[..., None], 0.0)
-    return softmax_cross_entropy(rows, targets).sum(axis).astype(values.dtype)
+    return softmax_cross_entropy(rows, targets, where=allowed).sum(axis).astype(values.dtype)
 
 
 def softmax_cross_entropy(

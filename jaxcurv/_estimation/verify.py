@@ -126,8 +126,8 @@ def _comparisons(options: Options, plan: Plan, params: PyTree, args: tuple) -> I
         caught = list(passes.pull_back(seeds)[1].values())
         found, sizes = rebuilt(caught, jnp.ones_like(c))
         yield _TOTAL, found, expected(seeds), sizes
-        pairs = zip(model.marks, seeds, strict=True)
-        seeds = [x * modes.along_examples(mark, c[: mark.examples], x.ndim) for mark, x in pairs]
+        marked = zip(model.marks, seeds, strict=True)
+        seeds = [x * modes.along_examples(mark, c[: mark.examples], x.ndim) for mark, x in marked]
         found, sizes = rebuilt(caught, c)
         yield _EXAMPLES, {name: found[name] for name in kept_apart(plan)}, expected(seeds), sizes
 
@@ -174,7 +174,8 @@ def check_blocks(options: Options, params: PyTree, args: tuple) -> None:
 
     with jax.default_matmul_precision("highest"):
         errors = jax.device_get(trees.jit_arrays(on_one_replica)(as_arrays(params), args))
-    faults, spoiled = {}, set()
+    faults: dict[str, str] = {}
+    spoiled = set()
     for identity in _GRAPH, _TOTAL, _EXAMPLES:
         for name, results in errors.get(identity, {}).items():
             for error, size, allowed in (x.ravel().tolist() for x in results):

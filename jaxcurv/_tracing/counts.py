@@ -1,6 +1,5 @@
 """Reads off a traced function the count by which its mean over a batch divides."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -74,11 +73,11 @@ def batch_count(call: Bundle, batch: Bundle) -> ArrayLike:
         return max((*mark.outputs[0].shape, 1)[0] for mark in marks)
     if not marks and len({len(x) for x in trees.batch_arrays(batch.arrays)}) > 1:
         sums = {x for op in ops if op.name == "reduce_sum" for x in op.outputs} & varying
-        chains = [[x] for op in ops if (x := _divisor(op)) and op.inputs[0] in sums][-1:]
+        chains = [[n] for op in ops if (n := _divisor(op)) and op.inputs[0] in sums][-1:]
     if not chains:
         return trees.batch_length(batch.arrays)
-    scope = private_copies(program)
+    scope: dict = private_copies(program)
     scope.update(zip(program.inputs, jax.tree.leaves((batch, call)), strict=True))
     _Inline(needed([x for chain in chains for x in chain])).run(program, scope)
-    counts = [math.prod(jnp.asarray(read(scope, x), float) for x in chain) for chain in chains]
+    counts = [jnp.array([read(scope, x) for x in chain], float).prod() for chain in chains]
     return jax.lax.stop_gradient(jnp.stack(counts).max())

@@ -30,7 +30,8 @@ def calls_custom_vjp(f: Callable, x: PyTree) -> bool:
 
 def _is_zero(node: Node) -> bool:
     """Whether `node` is a constant that is known to be zero."""
-    if node.constant is None or isinstance(node.constant, jax.core.Tracer) or not node.inexact:
+    unknown = node.constant is None or isinstance(node.constant, jax.core.Tracer) or node.mutable
+    if unknown or not node.inexact:
         return False
     return not np.any(np.asarray(node.constant))
 

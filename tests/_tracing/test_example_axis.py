@@ -14,8 +14,8 @@ from tests.programs import MIXERS
 pytestmark = pytest.mark.usefixtures("x64")
 
 S, X = normal(3), normal(3, 3, 3)
-# These keep the examples apart along the first axis too.
-APART = {"pick", "put"}
+# These keep the examples apart along the first axis too, or only give them another axis.
+APART = {"pick", "put", "regroup", "swap"}
 
 
 def reason(loss_fn):
@@ -28,7 +28,7 @@ def test_examples_pass_an_operation_only_along_an_axis_that_it_keeps(name):
         return reason(l2(lambda s: MIXERS[name](X * s, axis)))
 
     assert ("cannot be kept apart" in along(0)) == (name not in APART)
-    assert name in APART | {"pick elsewhere", "regroup"} or not along(2)
+    assert name in APART | {"pick elsewhere"} or not along(2)
 
 
 def test_batch_norm_keeps_its_rows_and_the_table_says_that_it_mixes_them():
@@ -38,7 +38,7 @@ def test_batch_norm_keeps_its_rows_and_the_table_says_that_it_mixes_them():
 
 
 def unsorted(s):
-    h = X.reshape(-1, 3)
+    h = jnp.reshape(X, (-1, 3))
     order = jnp.argsort(h[:, 0])
     return [jnp.zeros_like(h).at[order].set(jnp.tanh(h[order] * s)).reshape(X.shape).sum(1)]
 
