@@ -38,7 +38,7 @@ def test_batch_norm_keeps_its_rows_and_the_table_says_that_it_mixes_them():
 
 
 def unsorted(s):
-    h = jnp.reshape(X, (-1, 3))
+    h = jnp.asarray(X).reshape(-1, 3)
     order = jnp.argsort(h[:, 0])
     return [jnp.zeros_like(h).at[order].set(jnp.tanh(h[order] * s)).reshape(X.shape).sum(1)]
 
