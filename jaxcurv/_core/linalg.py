@@ -97,10 +97,15 @@ def _on_diagonal(factor: Array) -> Array:
     return (lax.rem(rows, jnp.int32(shape[2])) if is_blocked(factor) else rows) == columns
 
 
+def diagonal(factor: Array) -> Array:
+    """The diagonal of each matrix."""
+    return factor if factor.ndim == 2 else jnp.where(_on_diagonal(factor), factor, 0).sum(2)
+
+
 def trace(factor: Array) -> Array:
     """The trace of each matrix."""
     if is_blocked(factor):
-        return jnp.where(_on_diagonal(factor), factor, 0).sum((1, 2))
+        return diagonal(factor).sum(1)
     # `jnp.trace` masks and sums all entries.
     stride = factor.shape[1] + 1 if factor.ndim == 3 else 1
     rows = factor.reshape(len(factor), -1)
@@ -116,8 +121,8 @@ def add(x: Array, y: Array) -> Array:
     """The sum of two factors, dense if either is."""
     if x.ndim == y.ndim:
         return x + y
-    dense, diagonal = (x, y) if x.ndim == 3 else (y, x)
-    return dense + jnp.where(_on_diagonal(dense), diagonal[:, :, None], 0)
+    dense, entries = (x, y) if x.ndim == 3 else (y, x)
+    return dense + jnp.where(_on_diagonal(dense), entries[:, :, None], 0)
 
 
 def ratio(x: ArrayLike, y: Array, otherwise: float = 0.0) -> Array:

@@ -57,6 +57,7 @@ class Options:
     strict: bool = False
     max_factor_size: int = MAX_FACTOR_SIZE
     block_size: int | None = None
+    experts: bool = True
 
     def __post_init__(self) -> None:
         if not callable(self.loss_fn):
@@ -88,9 +89,9 @@ class Options:
         on = functools.partial(trace, self.loss_fn, params, has_aux=self.has_aux, unbound=unbound)
         model = on(args)
         names = [name for name in self.selected(params) if visible is None or name in visible]
-        plan = Plan(model, names, self.allow_unused)
+        plan = Plan(model, names, self.allow_unused, experts=self.experts)
         if spans := find_spans(plan.uses, on, args):
-            plan = Plan(model, names, self.allow_unused, spans)
+            plan = Plan(model, names, self.allow_unused, spans, self.experts)
         if self.strict and (reasons := plan.fallbacks(self.cap)):
             lines = [f"{name}: {reason}" for name, reason in reasons.items()]
             raise ValueError(

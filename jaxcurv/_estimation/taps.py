@@ -17,7 +17,7 @@ from jax import Array
 
 from jaxcurv._core import linalg
 from jaxcurv._core.sharding import explicit_mesh, replicated, sharded_like
-from jaxcurv._layers import conv
+from jaxcurv._layers import conv, experts
 from jaxcurv._layers.elementwise import Elementwise
 from jaxcurv._layers.linear import Rows, Saved, Tap, read_rows, summarize, summary_outline
 from jaxcurv._layers.plan import Plan
@@ -120,7 +120,7 @@ class Tapped(Evaluator):
         saving = any(op.name == "remat" for op in tap.op.ancestors)
         few = tap.num_rows < max(tap.width, len(tap.outputs))
         sharded = explicit_mesh(tap.op.outputs[0].aval) is not None
-        return self.by_example or (recurrent and few and not saving and not sharded)
+        return self.by_example or (recurrent and few and not (saving or sharded or tap.route))
 
     def _of_tile(self, tap: Tap) -> Callable[[Rows], Any] | None:
         """What to sum over the tiles of a convolution whose patches are too large to build."""
@@ -216,13 +216,19 @@ class Tapped(Evaluator):
             scale *= value(node) ** power if power else 1 - value(node)
         source = (replicated(tap.source) if tap.lookup else tap.source)(args)
         saved = Saved(jnp.asarray(source), scale, value(tap.partner.node) if tap.partner else None)
+        if tap.route:
+            indices = [read(scope, node) for node in tap.route.nodes]
+            saved = saved._replace(experts=replicated(tap.route.experts)(indices))
         spreads = self.plan.spreads(tap.op)
 
         @replicated
         def statistics(saved: Saved, g: Array) -> Any:
             if tiled := self._of_tile(tap):
                 return conv.sum_over_tiles(tiled, tap, saved, g, self.keep_all, self.cap)
-            rows_of = functools.partial(read_rows, tap, saved, keep_all=self.keep_all)
+            if tap.route and not spreads and not self.hands_over_rows(tap):
+                return experts.summarize(tap, saved, g, self.keep_all, self.cap)
+            reader = experts.read_rows if tap.route else read_rows
+            rows_of = functools.partial(reader, tap, saved, keep_all=self.keep_all)
             if spreads:
                 rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.vmap(rows_of)(g))
             else:

@@ -15,6 +15,16 @@ from jaxcurv._tracing.views import View, outer_sum
 
 def embedding(op: Op, index: int, view: View, size: int) -> Linear:
     """Rows picked by `gather` or `dynamic_slice`. The axis that is taken whole holds features."""
+    whole = whole_axes(op, view)
+    if not whole:
+        raise Unsupported(f"`{op.name}` picks something other than rows from it")
+    feature = max(whole)
+    vocabulary, look_up = numbering(op, view, [feature])
+    return _table(op, index, view, size, vocabulary, view.axes[feature], whole[feature], look_up)
+
+
+def whole_axes(op: Op, view: View) -> dict[int, int]:
+    """The axes that `gather` or `dynamic_slice` takes whole, each with its place in the result."""
     shape, sizes = op.inputs[0].shape, op.params["slice_sizes"]
     kept, result_axes = list(range(len(shape))), list(range(len(shape)))
     if op.name == "gather":
@@ -23,27 +33,26 @@ def embedding(op: Op, index: int, view: View, size: int) -> Linear:
         kept, result_axes = [i for i in kept if i not in dropped], numbers.offset_dims
     whole = [axis for axis in view.varying if axis in kept and sizes[axis] == shape[axis]]
     whole = whole or [axis for axis in kept if shape[axis] == 1]
-    if not whole:
-        raise Unsupported(f"`{op.name}` picks something other than rows from it")
-    if len(whole) > 1 and view.rank > 2:
-        raise Unsupported(f"`{op.name}` picks whole matrices from it, by an index that is traced")
-    feature = whole[-1]
+    return {axis: result_axes[kept.index(axis)] for axis in whole}
 
-    offsets = view.offsets([axis for axis in range(len(shape)) if axis != feature])
+
+def numbering(op: Op, view: View, whole: list[int]) -> tuple[np.ndarray, Callable[[list], Array]]:
+    """The offsets of the parts that span the axes `whole`, and which of them `op` takes."""
+    shape, sizes = op.inputs[0].shape, op.params["slice_sizes"]
+    offsets = view.offsets([axis for axis in range(len(shape)) if axis not in whole])
     vocabulary, ids = np.unique(offsets, return_inverse=True)
     ids = np.where(np.isnan(offsets), -1, ids).astype(np.int32)
-    ids = ids.reshape([1 if axis == feature else n for axis, n in enumerate(shape)])
-    narrow = tuple(1 if axis == feature else n for axis, n in enumerate(sizes))
+    ids = ids.reshape([1 if axis in whole else n for axis, n in enumerate(shape)])
+    narrow = tuple(1 if axis in whole else n for axis, n in enumerate(sizes))
 
     def look_up(args: list) -> Array:
         # The same operation on the rows' numbers tells which rows it takes, out of bounds too.
         if op.name == "dynamic_slice":
             return lax.dynamic_slice(jnp.asarray(ids), args[1:], narrow)
-        mode = op.params["mode"]
+        numbers, mode = op.params["dimension_numbers"], op.params["mode"]
         return lax.gather(jnp.asarray(ids), args[1], numbers, narrow, mode=mode, fill_value=-1)
 
-    result_axis = result_axes[kept.index(feature)]
-    return _table(op, index, view, size, vocabulary, view.axes[feature], result_axis, look_up)
+    return vocabulary, look_up
 
 
 def positions(op: Op, index: int, view: View, shape: tuple[int, ...], cut: bool) -> Linear | None:

@@ -4,6 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
 
+from jaxcurv._layers import experts
 from jaxcurv._layers.conv import convolution
 from jaxcurv._layers.dense import dense
 from jaxcurv._layers.elementwise import Elementwise, join
@@ -40,11 +41,13 @@ class Uses:
         flow: Where the examples are.
         layers: The products of two parameters that prove to be layers, not weights.
         cut: The parameters that are known to be sliced to a length of the batch.
+        routes: Whether experts that are picked by a traced index count as weights.
     """
 
     def __init__(
-        self, model: Model, names: Iterable[str], layers: Iterable[Op] = (), cut: Iterable[str] = ()
+        self, model: Model, names: Iterable[str], layers: Iterable[Op] = (), cut: Iterable[str] = (), routes: bool = True
     ) -> None:
+        self.routes = routes
         self.model, self.names, self.layers, self.cut = model, list(names), set(layers), set(cut)
         self.linear: dict[str, list[Linear]] = defaultdict(list)
         self.elementwise: dict[str, list[Elementwise]] = defaultdict(list)
@@ -130,6 +133,8 @@ class Uses:
         if (moved := self._move(op, index, view)) is not None:
             for node, new in moved:
                 self._views[node].append(new)
+        elif experts.is_routed(op, index, view):
+            self._add_routed(op, index, view)
         elif view.factor and (op.name != "dot_general" or self._is_activation(op, index, view)):
             raise Unsupported(f"its product with another parameter passes through `{op.name}`")
         elif op.name in _LINEAR_MAPS and not self._is_activation(op, index, view):
@@ -221,9 +226,18 @@ class Uses:
 
     def _add_linear(self, use: Linear) -> None:
         self.linear[use.region.name].append(use)
-        if not use.tap.lookup and not use.tap.partner:
+        if not (use.tap.lookup or use.tap.partner or use.tap.route):
             result = dataclasses.replace(use.result, source=use)
             self._results[use.tap.op.outputs[0]].append(result)
+
+    def _add_routed(self, op: Op, index: int, view: View) -> None:
+        if not self.routes:
+            raise Unsupported(f"`{op.name}` picks whole matrices from it, and experts=False")
+        found = experts.route(op, index, view, self.model.params[view.source].size)
+        if isinstance(found, View):
+            self._views[op.outputs[0]].append(found)
+        else:
+            self._add_linear(found)
 
     def _add_positions(self, op: Op, index: int, view: View) -> bool:
         if op.name not in _ADDITIONS or view.rank < 2:

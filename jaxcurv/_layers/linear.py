@@ -29,6 +29,17 @@ class Partner(NamedTuple):
     comes_first: bool
 
 
+class Route(NamedTuple):
+    """Which matrix of a stack each row meets: `experts` of the values of `nodes`, or -1 for none.
+
+    Each row of the result is the sum of `copies` such rows.
+    """
+
+    nodes: tuple[Node, ...]
+    experts: Callable[[list], Array]
+    copies: int = 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Tap:
     """How to read rows off one operation. Uses whose taps are equal share the work.
@@ -49,6 +60,7 @@ class Tap:
         lookup: For one-hot rows, which `arrange` gives as indices, the table that they index.
         view: For one-hot rows, where the operand holds that table. No two such uses are one.
         bias: What to append to the input rows: 1 for a bias, 0 for a use without the block's bias.
+        route: For experts, of which each row meets only one.
     """
 
     op: Op
@@ -66,10 +78,12 @@ class Tap:
     lookup: str | None = None
     view: View | None = None
     bias: int | None = None
+    route: Route | None = None
 
     @property
     def num_rows(self) -> int:
-        return math.prod(self.op.outputs[0].shape[axis] for axis in self.row_axes)
+        copies = self.route.copies if self.route else 1
+        return copies * math.prod(self.op.outputs[0].shape[axis] for axis in self.row_axes)
 
     @property
     def width(self) -> int:
@@ -190,11 +204,12 @@ def pick(x: Array, indices: tuple[int, ...], axis: int) -> Array:
 
 
 class Saved(NamedTuple):
-    """What a tap keeps from the forward pass: the values of its source, scale and partner."""
+    """What a tap keeps from the forward pass: its source, scale, partner and route."""
 
     source: Array
     scale: Array
     partner: Array | None
+    experts: Array | None = None
 
 
 def read_rows(tap: Tap, saved: Saved, cotangent: Array, keep_all: Any) -> Rows:

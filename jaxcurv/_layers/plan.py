@@ -53,13 +53,13 @@ class Plan:
     """
 
     def __init__(
-        self, model: Model, names: Collection[str], allow_unused: bool, spans: Spans | None = None
+        self, model: Model, names: Collection[str], allow_unused: bool, spans: Spans | None = None, experts: bool = True
     ) -> None:
         self.model, self.names = model, names
         self.examples = max(mark.examples for mark in model.marks)
         spans = spans or {}
-        uses = Uses(model, names, cut=spans)
-        self.uses = uses = Uses(model, names, uses.layers, spans) if uses.layers else uses
+        uses = Uses(model, names, cut=spans, routes=experts)
+        self.uses = uses = Uses(model, names, uses.layers, spans, experts) if uses.layers else uses
         if spans:
             extend(uses, spans)
         self.reasons = uses.tangled | uses.unsupported
@@ -138,7 +138,8 @@ class Plan:
                 continue
             tap = dataclasses.replace(use.tap, bias=int(use in biases) if lead in biases else None)
             terms.direct.append(dataclasses.replace(use, tap=tap))
-        self.kronecker[Place(name, lead.region, biases.get(lead))] = terms
+        routed = any(use.tap.route for use in group)
+        self.kronecker[Place(name, lead.region, biases.get(lead), routed)] = terms
 
     def _add_diagonal(self, name: str, uses: list[Elementwise]) -> None:
         parameter = self.model.params[name]
@@ -202,7 +203,7 @@ class Plan:
             return place
         if place.axis not in tap.row_axes:
             return None
-        inner = place.inner
+        inner = place.inner * (tap.route.copies if tap.route else 1)
         for axis in tap.row_axes[tap.row_axes.index(place.axis) + 1 :]:
             inner *= shape[axis]
         return Examples(0, inner, place.number)

@@ -12,11 +12,15 @@ from jaxcurv._matrices.regions import Region
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """Where a Kronecker block lies: a stack of matrices, each with its bias as a last row."""
+    """Where a Kronecker block lies: a stack of matrices, each with its bias as a last row.
+
+    It is `routed` if a traced index picks among its matrices.
+    """
 
     name: str
     weight: Region
     bias: Region | None = None
+    routed: bool = False
 
     @property
     def regions(self) -> tuple[Region, ...]:

@@ -71,6 +71,12 @@ def _product(op: Op, index: int, axis: int) -> int | None:
     return [*batch[index], *(others + free if index else free + others)][axis]
 
 
+def _ragged_product(op: Op, index: int, axis: int) -> int | None:
+    plain = [_rank(op, 0), _rank(op, 1), len(op.outputs[0].shape)] == [2, 3, 2]
+    contracted = op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0][0]
+    return 0 if plain and tuple(contracted) == (1,) and index == axis == 0 else None
+
+
 def _convolution(op: Op, index: int, axis: int) -> int | None:
     image, _, result = op.params["dimension_numbers"]
     return image[0] if index == 0 and axis == result[0] else None
@@ -147,6 +153,7 @@ RULES: dict[str, Rule] = {
     ),
     "gather": _gather,
     "pad": lambda op, _, axis: None if any(op.params["padding_config"][axis]) else axis,
+    "ragged_dot_general": _ragged_product,
     "rev": _except("dimensions"),
     "sort": _except("dimension"),
     "squeeze": lambda op, i, axis: _without(_rank(op, i), op.params["dimensions"])[axis],

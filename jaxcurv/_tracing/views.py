@@ -32,6 +32,7 @@ class View:
         cut: The axes that the last operation sliced down to one entry.
         factor: If the offsets are instead those of a product of two parameters: this one's view,
             the product, and which operand of it this one is.
+        picked: If matrices were picked from the parameter by a traced index: how.
     """
 
     source: Any
@@ -42,6 +43,7 @@ class View:
     scale: tuple[tuple[Node, int], ...] = ()
     cut: frozenset[int] = frozenset()
     factor: tuple[View, Op, int] | None = None
+    picked: Any = None
 
     def with_axes(self, axes: Sequence[np.ndarray], **changes: Any) -> View:
         return dataclasses.replace(self, axes=tuple(axes), **{"cut": frozenset(), **changes})

@@ -16,7 +16,7 @@ from jaxcurv._estimation import modes
 from jaxcurv._estimation.estimator import as_arrays, own_params
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import Passes, outline
-from jaxcurv._matrices.factors import Factors
+from jaxcurv._matrices.factors import Factors, without_experts
 from jaxcurv._matrices.layout import Layout
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv._tracing.channels_last import channels_last
@@ -132,6 +132,8 @@ def source(
     """Reads `update`'s arguments, for an optimizer of the parameters that have `grads`."""
     axis_name = options.axis_name
     replicas.check_bound(axis_name)
+    if isinstance(factors, Factors) and not options.experts:
+        factors = without_experts(factors)
     if loss_args is None:
         if factors is None:
             raise ValueError(_NO_BATCH)

@@ -48,6 +48,7 @@ def scale_by_kfac(
     strict: bool = False,
     max_factor_size: int | None = None,
     block_size: int | None = None,
+    experts: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies gradients by the inverse of the damped Kronecker-factored curvature: `+F⁻¹g`.
 
@@ -68,6 +69,8 @@ def scale_by_kfac(
         example_params: All the parameters, where `optax.masked` or `optax.partition` hides some.
             Pass them to `update` as `loss_params=` too.
         seed: The seed of the random modes.
+        experts: Whether experts that are picked as `w[ids]` or by `ragged_dot` get Kronecker
+            factors, as they do in `fisher_estimator`, or else a diagonal block.
         mode: This and the arguments after it are those of `fisher_estimator`; `None` stands for
             its default.
 
@@ -82,7 +85,7 @@ def scale_by_kfac(
     """
     samples, cap = _sizes(num_samples, max_factor_size)
     shared = loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict
-    options = Options(*shared, cap, block_size)
+    options = Options(*shared, cap, block_size, experts)
     parts = RunningFactors(decay, axis_name), Damping(damping), FactorInverses(axis_name)
     refresher = Refresher(*parts, statistics_period, inverse_period)
     scaling = Scaling(options, refresher, example_args, example_params, seed)
@@ -117,6 +120,7 @@ def kfac(
     strict: bool = False,
     max_factor_size: int | None = None,
     block_size: int | None = None,
+    experts: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The K-FAC optimizer. Its updates go straight to `optax.apply_updates`.
 
@@ -154,7 +158,7 @@ def kfac(
     """
     samples, cap = _sizes(num_samples, max_factor_size)
     shared = loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict
-    options = Options(*shared, cap, block_size)
+    options = Options(*shared, cap, block_size, experts)
     parts = RunningFactors(decay, axis_name), Damping(damping), FactorInverses(axis_name)
     refresher = Refresher(*parts, statistics_period, inverse_period)
     scaling = Scaling(options, refresher, example_args, example_params, seed)

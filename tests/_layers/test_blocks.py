@@ -287,8 +287,8 @@ FALLBACKS = {
     ),
     "picked_entries": (lambda p, x: x * p["w"][IDS % 4, 1][..., None], "other than rows"),
     "picked_experts": (
-        lambda p, x: jnp.einsum("nti,ntio->nto", x, p["w"][IDS % 2]),
-        "`gather` picks whole matrices",
+        lambda p, x: jnp.einsum("nti,ntio->nto", x, jnp.sin(p["w"][IDS % 2])),
+        "picked from it, and then pass through `sin`",
     ),
     "solve": (lambda p, x: x @ jnp.linalg.inv(p["w"] + 3 * np.eye(4)), "passes through"),
     "carried": (
