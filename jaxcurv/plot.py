@@ -21,7 +21,8 @@ _MAX_DENSE_SIZE = 4096
 def factors(factors: Factors, names: Sequence[str] | None = None) -> Any:
     """Draws `A` above `G` for the Kronecker blocks `names` (by default all), as heat maps.
 
-    A stack of matrices gets a column for each. A factor that is kept diagonal is drawn as a curve.
+    A stack of matrices gets a column for each. A factor that is kept diagonal is drawn as a curve,
+    and one that `block_size` divides as its blocks, one below the other.
     """
     if not isinstance(factors, Factors):
         raise TypeError(f"factors is a {type(factors).__name__}. Pass an estimate's factors.")

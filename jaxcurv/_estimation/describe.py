@@ -7,6 +7,7 @@ import jax
 
 from jaxcurv._core import trees
 from jaxcurv._core.trees import PyTree
+from jaxcurv._estimation.footprint import state_size
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import outline
 from jaxcurv._estimation.verify import check_blocks
@@ -22,7 +23,8 @@ def describe(
 
     `params` and `args` may hold `jax.ShapeDtypeStruct`s. `options` are those of `fisher_estimator`,
     except that unused parameters are listed by default. The table prints in a terminal and displays
-    in a notebook, and its `rows` are dictionaries of text.
+    in a notebook, and its `rows` are dictionaries of text. Its last line gives the size of
+    `kfac`'s state for the parameters that `wrt` selects.
 
     `verify=True` also computes, at the cost of a few gradients: it checks on this batch that what
     each block is made of rebuilds each example's gradient, and raises a `ValueError` that names the
@@ -38,6 +40,7 @@ def describe(
     v          (3, 2)  diagonal         diag 6     24 B    it passes through `sin`, not a layer
     w          (4, 3)  Kronecker dense  5×5 ⊗ 3×3  140 B
     164 B in all; max_factor_size=4097
+    kfac's state would take 408 B, 4.9× the parameters.
     """
     options.pop("compute_params_stats", None)
     settings = Options(loss_fn, **{"allow_unused": True, **options})
@@ -63,9 +66,10 @@ def describe(
         )
     total = memory(jax.tree.leaves(blocks))
     caption = f"{total} in all; max_factor_size={settings.max_factor_size}"
+    caption += f"; block_size={settings.block_size}" if settings.block_size else ""
     if count := len(plan.interacting()):
         caption += f"; batch norm mixes the examples' gradients of {count} of the parameters"
-    return Table(caption, rows)
+    return Table(caption, rows, state_size(settings, plan))
 
 
 def _kind(plan: Plan, name: str, own: list[Place]) -> str:

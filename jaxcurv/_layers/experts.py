@@ -86,9 +86,9 @@ def _product(op: Op, index: int, view: View, size: int) -> Linear:
     summed = [k for k, axis in enumerate(contracted[index]) if axis in rows]
     inputs = [k for k in range(len(contracted[index])) if k not in summed]
     outputs = [axis for axis in free[index] if axis not in rows]
-    spread = [[(axis, None) for axis in free[index] if axis in rows]]
+    spread: list[list] = [[(axis, None) for axis in free[index] if axis in rows]]
     spread.insert(other, [(None, axis) for axis in free[other]])
-    pairs = [
+    pairs: list = [
         *zip(batch[index], batch[other], strict=True),
         *spread[0],
         *spread[1],
@@ -96,7 +96,11 @@ def _product(op: Op, index: int, view: View, size: int) -> Linear:
     ]
     shape = [op.inputs[other].shape[j] if i is None else len(axes[i]) for i, j in pairs]
     view = view.with_axes(axes, base=base)
-    offsets = picked.offsets, view.offsets([contracted[index][k] for k in inputs]), view.offsets(outputs)
+    offsets = (
+        picked.offsets,
+        view.offsets([contracted[index][k] for k in inputs]),
+        view.offsets(outputs),
+    )
 
     def arrange(x: Array) -> Array:
         own = [j for _, j in pairs if j is not None]
@@ -114,7 +118,9 @@ def _product(op: Op, index: int, view: View, size: int) -> Linear:
 
     first = len(batch[index]) + (len(free[0]) if index else 0)
     channels = {first + free[index].index(axis): axes[axis] for axis in outputs}
-    use = linear_use("experts", op, index, view, size, offsets, channels, lambda x: x[other], arrange)
+    use = linear_use(
+        "experts", op, index, view, size, offsets, channels, lambda x: x[other], arrange
+    )
     copies = math.prod(len(axes[contracted[index][k]]) for k in summed)
     return _routed(use, Route(tuple(picked.op.inputs[1:]), experts, copies))
 

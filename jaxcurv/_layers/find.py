@@ -45,7 +45,12 @@ class Uses:
     """
 
     def __init__(
-        self, model: Model, names: Iterable[str], layers: Iterable[Op] = (), cut: Iterable[str] = (), routes: bool = True
+        self,
+        model: Model,
+        names: Iterable[str],
+        layers: Iterable[Op] = (),
+        cut: Iterable[str] = (),
+        routes: bool = True,
     ) -> None:
         self.routes = routes
         self.model, self.names, self.layers, self.cut = model, list(names), set(layers), set(cut)

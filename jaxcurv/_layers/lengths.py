@@ -91,7 +91,7 @@ def find_spans(uses: Uses, trace: Callable[[Sequence], Model], args: Sequence) -
     moving: dict[str, set[int]] = {name: set() for name in touched}
     seen = {name: [uses.linear[name]] for name in touched}
     for model in _other_traces(trace, args) if touched else ():
-        other = Uses(model, uses.names)
+        other = Uses(model, uses.names, routes=uses.routes)
         for name, mask in touched.items():
             now = _touched(other, name)
             if now is None:

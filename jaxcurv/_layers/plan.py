@@ -53,7 +53,12 @@ class Plan:
     """
 
     def __init__(
-        self, model: Model, names: Collection[str], allow_unused: bool, spans: Spans | None = None, experts: bool = True
+        self,
+        model: Model,
+        names: Collection[str],
+        allow_unused: bool,
+        spans: Spans | None = None,
+        experts: bool = True,
     ) -> None:
         self.model, self.names = model, names
         self.examples = max(mark.examples for mark in model.marks)

@@ -15,17 +15,18 @@ from jaxcurv._matrices.sums import Statistics
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Table:
-    """A caption and rows, each a dictionary from a column's name to its text."""
+    """A caption and rows, each a dictionary from a column's name to its text; then a note."""
 
     caption: str
     rows: list[dict[str, str]]
+    note: str = ""
 
     def __repr__(self) -> str:
         columns = list(self.rows[0]) if self.rows else []
         lines = [columns, *(list(row.values()) for row in self.rows)]
         widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
         text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines if line]
-        return "\n".join([*text, self.caption])
+        return "\n".join([*text, self.caption, *filter(None, [self.note])])
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Iterable[str]) -> str:
@@ -34,9 +35,10 @@ class Table:
 
         head = line("th", self.rows[0]) if self.rows else ""
         body = "".join(line("td", row.values()) for row in self.rows)
+        note = f"<p>{html.escape(self.note)}</p>" if self.note else ""
         return (
             f"<table><caption>{html.escape(self.caption)}</caption>"
-            f"<thead>{head}</thead><tbody>{body}</tbody></table>"
+            f"<thead>{head}</thead><tbody>{body}</tbody></table>{note}"
         )
 
 

@@ -5,14 +5,19 @@ fit at the top level of a program, but not in a loop's body, where they run many
 convolutions that reverse mode makes are never channels-last.
 """
 
+import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxcurv._tracing import compat
 from jaxcurv._tracing.evaluate import Evaluator, Scope, rerun
 from jaxcurv._tracing.graph import Op
+
+# XLA's CPU convolution of one channel is ten times slower than a sum of up to this many shifts.
+_THIN = 25
 
 
 class _ChannelsLast(Evaluator):
@@ -27,8 +32,43 @@ class _ChannelsLast(Evaluator):
             lax.transpose(args[1], (*kernel[2:], kernel[1], kernel[0])),
         ]
         params = op.params | {"dimension_numbers": lax.ConvDimensionNumbers(nhwc, hwio, nhwc)}
-        (y,) = compat.bind(op.eqn.replace(params=params), operands)
+
+        def convolve(*operands: Array) -> Array:
+            return compat.bind(op.eqn.replace(params=params), list(operands))[0]
+
+        if _is_thin(op):
+            by_shifts = functools.partial(_by_shifts, op)
+            y = lax.platform_dependent(*operands, cpu=by_shifts, default=convolve)
+        else:
+            y = convolve(*operands)
         return [lax.transpose(y, np.argsort([result[0], *result[2:], result[1]]).tolist())]
+
+
+def _is_thin(op: Op) -> bool:
+    """Whether `op` is a plain convolution of one channel with a small window."""
+    (image, kernel), result = op.inputs, op.outputs[0]
+    image_axes, kernel_axes, _ = op.params["dimension_numbers"]
+    return (
+        image.shape[image_axes[1]] == op.params["batch_group_count"] == 1
+        and image.aval.dtype == result.aval.dtype == np.promote_types(result.aval.dtype, "float32")
+        and 0 < math.prod(kernel.shape[axis] for axis in kernel_axes[2:]) <= _THIN
+        and result.size > 0
+    )
+
+
+def _by_shifts(op: Op, image: Array, kernel: Array) -> Array:
+    """That convolution as a sum of shifted images, which XLA makes one loop of."""
+    spacing = zip(op.params["padding"], op.params["lhs_dilation"], strict=True)
+    padding = [(0, 0, 0), *((low, high, gap - 1) for (low, high), gap in spacing), (0, 0, 0)]
+    image, window = lax.pad(image, np.zeros((), image.dtype), padding), kernel.shape[:-2]
+    dilation, strides = np.array(op.params["rhs_dilation"]), (1, *op.params["window_strides"], 1)
+    spans = image.shape[1:-1] - dilation * np.subtract(window, 1)
+    terms = []
+    for tap in np.ndindex(window):
+        start, stop = (dilation * tap).tolist(), (dilation * tap + spans).tolist()
+        shifted = lax.slice(image, (0, *start, 0), (len(image), *stop, 1), strides)
+        terms.append(shifted * lax.broadcast_to_rank(kernel[tap], image.ndim))
+    return functools.reduce(lax.add, terms)
 
 
 def channels_last(f: Callable) -> Callable:

@@ -8,6 +8,7 @@ from jax.flatten_util import ravel_pytree
 
 import jaxcurv
 from jaxcurv._core import linalg
+from jaxcurv._matrices.display import memory
 from tests.dense_answers import arrays, assert_close, dense_factors, gauss_newton, l2, normal
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -79,3 +80,20 @@ def test_ekfac_has_the_fishers_curvature_along_its_eigenvectors():
 def test_block_size_must_be_a_positive_integer(size):
     with pytest.raises(ValueError, match="block_size"):
         jaxcurv.kfac(l2(model), (X,), block_size=size)
+
+
+def test_describe_foretells_the_state_and_how_to_shrink_it():
+    def adapted(p, x):
+        return x @ p["down"] @ p["up"]
+
+    shapes = {"down": (768, 8), "up": (8, 2304)}
+    params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
+    x = jax.ShapeDtypeStruct((4, 768), "float32")
+    whole, blocked = (
+        jax.tree.leaves(jax.eval_shape(jaxcurv.kfac(l2(adapted), (x,), block_size=n).init, params))
+        for n in (None, 32)
+    )
+    assert sum(x.size for x in blocked) < 10 * 8 * (768 + 2304)
+    table = repr(jaxcurv.describe(l2(adapted), params, x))
+    assert f"would take {memory(whole)}" in table
+    assert f"block_size=32 to make it {memory(blocked)[:3]}" in table

@@ -12,7 +12,11 @@ from tests.dense_answers import arrays, assert_close, blocks_of, jacobian, l2, n
 pytestmark = pytest.mark.usefixtures("x64")
 
 # Expert 2 gets no row, and expert 0 more than its share.
-W, X, IDS = normal(4, 3, 2), normal(6, 2, 3), np.array([[0, 1], [3, 0], [0, 3], [1, 0], [0, 1], [0, 3]])
+W, X, IDS = (
+    normal(4, 3, 2),
+    normal(6, 2, 3),
+    np.array([[0, 1], [3, 0], [0, 3], [1, 0], [0, 1], [0, 3]]),
+)
 GATES = normal(6, 2, 1)
 
 
@@ -23,7 +27,9 @@ def ragged(w, x, ids):
 
 
 def in_a_loop(w, x, ids):
-    return lax.map(lambda pair: pair[0] @ w[pair[1]], (x.reshape(12, 3), ids.ravel())).reshape(6, 2, 2)
+    return lax.map(lambda pair: pair[0] @ w[pair[1]], (x.reshape(12, 3), ids.ravel())).reshape(
+        6, 2, 2
+    )
 
 
 def gated(y):
@@ -33,7 +39,10 @@ def gated(y):
 # Each gives `Σₖ GATES[t, k] · x[t, k] @ w[ids[t, k]]`, with the inputs that the experts then see.
 SPELLINGS = {
     "batched": (lambda w, x, ids: gated(jnp.einsum("tki,tkio->tko", x, w[ids])), X),
-    "one_input": (lambda w, x, ids: gated(jnp.einsum("tkio,ti->tko", w[ids], x[:, 0])), X[:, [0, 0]]),
+    "one_input": (
+        lambda w, x, ids: gated(jnp.einsum("tkio,ti->tko", w[ids], x[:, 0])),
+        X[:, [0, 0]],
+    ),
     "summed": (lambda w, x, ids: jnp.einsum("tki,tkio->to", GATES * x, w[ids]), GATES * X),
     "vmapped": (lambda w, x, ids: gated(jax.vmap(jax.vmap(lambda x, i: x @ w[i]))(x, ids)), X),
     "sliced": (
@@ -50,7 +59,10 @@ SPELLINGS = {
 def factors_by_hand(inputs, gates):
     """For a squared error on the layer itself, a row's cotangent is its gate times a unit."""
     own = IDS[..., None] == np.arange(4)
-    a = np.einsum("tke,tki,tkj->eij", own, inputs, inputs) / np.maximum(own.sum((0, 1)), 1)[:, None, None]
+    a = (
+        np.einsum("tke,tki,tkj->eij", own, inputs, inputs)
+        / np.maximum(own.sum((0, 1)), 1)[:, None, None]
+    )
     return a, np.einsum("tke,tk,op->eop", own, gates[..., 0] ** 2, np.eye(2))
 
 
@@ -88,6 +100,8 @@ def test_optimizers_keep_a_diagonal_unless_asked():
     @jax.jit
     def statistics():
         factors = jaxcurv.fisher_estimator(loss_fn, "exact")(W, X, IDS).factors
-        return tx.update(W, tx.init(W), W, factors=factors)[1].curvature.statistics["params"]["diagonal"]
+        return tx.update(W, tx.init(W), W, factors=factors)[1].curvature.statistics["params"][
+            "diagonal"
+        ]
 
     assert_close(statistics(), np.einsum("eii,eoo->eio", *factors_by_hand(X, GATES)))
