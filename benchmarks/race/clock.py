@@ -14,7 +14,7 @@ STEPS_IN_A_TURN = 10  # A whole period of SOAP's refreshes.
 
 
 def _compiled_run(task: Task, optimizer: str, folder: pathlib.Path) -> Run:
-    """A run at its first step, whose program an earlier run has compiled."""
+    """A run at its first step, after another has compiled its program and been through a refresh."""
     settings = {}
     if optimizer != "kfac":
         peer = "adamw" if optimizer == "floor" else optimizer
@@ -22,7 +22,7 @@ def _compiled_run(task: Task, optimizer: str, folder: pathlib.Path) -> Run:
         settings = settings or tuning.first_settings(task.name, peer)
     task = optimizers.as_run_by(task, optimizer)
     arguments = task, *optimizers.prepare(task, optimizer, settings), task.steps
-    Run(*arguments).advance(2)
+    Run(*arguments).advance(STEPS_IN_A_TURN + 1)
     return Run(*arguments)
 
 
