@@ -161,7 +161,9 @@ class Uses:
             return [(op.outputs[0], dataclasses.replace(product, factor=(view, op, index)))]
         if op.name == "select_n":
             guarded = self._guards.follow(op, index, view)
-            return [(op.outputs[0], guarded)] if guarded else None
+            # A frozen scale or bias is better read at the selection, entry by entry.
+            fits = guarded is view or view.is_matrix or self._is_weight(op.outputs[0])
+            return [(op.outputs[0], guarded)] if guarded and fits else None
         if op.name not in _ARITHMETIC:
             return views.rearrange(view, op, index)
         node, other, (result,) = op.inputs[index], op.inputs[1 - index], op.outputs

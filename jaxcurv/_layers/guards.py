@@ -41,7 +41,7 @@ class Guards:
             known = not case.shape and not np.isnan(number)
             if known and op.outputs[0] not in self.outside(_origin(which), int(number)):
                 return view
-        if taken.shape or not view.is_matrix:
+        if taken.shape:
             return None
         return view.with_axes(view.axes, scale=(*view.scale, (taken, index - 1)))
 

@@ -23,10 +23,14 @@ from jaxcurv._tracing.model import Model
 Spans = dict[str, list[Region | None]]
 
 
+def _added(uses: Uses, name: str) -> list[views.View]:
+    return [use.view for use in uses.elementwise[name] if use.op.name == "add"]
+
+
 def _touched(uses: Uses, name: str) -> np.ndarray | None:
     """The entries that serve as weights or are added, unless those are all or none of them."""
     node, regions = uses.model.params[name], {use.region for use in uses.linear[name]}
-    added = [use.view for use in uses.elementwise[name] if use.op.name == "add"]
+    added = _added(uses, name)
     if name in uses.unsupported or not (regions or added) or any(x.whole for x in regions):
         return None
     mask = np.zeros(node.size, bool)
@@ -53,7 +57,8 @@ def _other_traces(trace: Callable[[Sequence], Model], args: Sequence) -> Iterato
     """For each length in `args`, the model at another one, where it takes any."""
 
     def attempt(length: int, axis: int | None) -> Model | None:
-        for new in dict.fromkeys([2 * length, length + 1, max(length // 2, 1)]):
+        # A length of 1 would broadcast against the parameters.
+        for new in dict.fromkeys([2 * length, length + 1, max(length // 2, 2)]):
             try:
                 return trace(_resized(args, length, axis, new))
             except Exception:  # Most lengths are fixed by the parameters, in any kind of error.
@@ -93,9 +98,11 @@ def find_spans(uses: Uses, trace: Callable[[Sequence], Model], args: Sequence) -
     for model in _other_traces(trace, args) if touched else ():
         other = Uses(model, uses.names, routes=uses.routes)
         for name, mask in touched.items():
+            used = other.linear[name] or _added(other, name)
+            if name in other.unsupported or not used:
+                continue
             now = _touched(other, name)
-            if now is None:
-                now = mask if name in other.unsupported else np.ones_like(mask)
+            now = np.ones_like(mask) if now is None else now
             for axis in range(mask.ndim):
                 rest = tuple(i for i in range(mask.ndim) if i != axis)
                 if not np.array_equal(mask.any(rest), now.any(rest)):

@@ -249,7 +249,8 @@ class Flow:
 
     def is_shared(self, node: Node) -> bool:
         """Whether no path gives `node` an axis of examples, or would in a larger batch."""
-        return all(isinstance(x, Mixed) and (x.number > 1 or x.weight) for x in self._claims[node])
+        claims = [x for x in self._claims[node] if x.number > 1] or self._claims[node]
+        return all(isinstance(x, Mixed) and (x.number > 1 or x.weight) for x in claims)
 
     def separable(self, node: Node) -> bool:
         """Whether every path from this shared value is cheap and ends in a broadcast."""

@@ -19,6 +19,7 @@ from jaxcurv._tracing.graph import (
     Op,
     Program,
     build,
+    downstream,
     has_derivative,
     lengths,
     needed,
@@ -102,9 +103,20 @@ class Model:
         ops = [mark.op for mark in self.marks]
         evaluator = _Weigher(needed([total, *writes(self.program)]), {op: op.scans for op in ops})
 
+        # What comes before the losses runs outside the differentiation, which would otherwise
+        # give every mutable array a tangent, and go back through the model from there.
+        every = self.program.ops
+        later = downstream(list(walk(every)), [op.outputs[0] for op in ops])
+        cut = next(
+            i
+            for i, op in enumerate(every)
+            if any(later.intersection(x.outputs) for x in walk([op]))
+        )
+        early = evaluator.run(Program([], every[:cut], []), self._scope())
+
         def evaluate(sinks: list[Array]) -> Array:
-            scope = self._scope() | dict(zip(ops, sinks, strict=True))
-            return read(evaluator.run(self.program, scope), total)
+            scope = {**early, **dict(zip(ops, sinks, strict=True))}
+            return read(evaluator.run(Program([], every[cut:], []), scope), total)
 
         sinks = [
             zero(lengths(op.scans) + op.outputs[0].shape, op.outputs[0].aval.dtype) for op in ops

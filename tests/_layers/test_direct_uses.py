@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxcurv import fisher_estimator
+from jaxcurv import fisher_estimator, losses
 from tests.dense_answers import assert_close, blocks_of, dense_factors, l2, normal
 from tests.programs import frozen
 
@@ -48,6 +48,19 @@ def test_flag_that_freezes_a_whole_weight_scales_its_block():
     estimate = fisher_estimator(l2(model), "exact", strict=True)
     dense = jax.jit(lambda flag: estimate(W, flag).factors.to_dense())
     assert_close([dense(False), dense(True)], [np.kron(X.T @ X, np.eye(3)), np.zeros((9, 9))])
+
+
+def test_column_that_a_flag_freezes_keeps_its_block():
+    rows = blocks_of(l2(lambda w, flag: X @ frozen(w, flag)), W[:, :1], np.array(True))
+    assert rows["params"]["block"] == "Kronecker dense"
+
+
+def test_weight_plus_noise_is_a_weight_beside_a_loss_of_one_example():
+    def loss_fn(w):
+        y = X @ (w + W)
+        return losses.l2_loss(y).sum() + losses.l2_loss(y[2:]).sum()
+
+    assert blocks_of(loss_fn, W)["params"]["block"] == "Kronecker dense"
 
 
 def test_slices_of_one_table_that_meet_in_one_operation_are_two_uses():

@@ -63,6 +63,11 @@ def test_fixed_slice_keeps_a_block_of_its_own_size():
     assert rows["params"]["factors"] == "2×2 ⊗ 3×3"
 
 
+def test_fixed_slice_is_not_taken_to_move_because_a_width_of_one_would_broadcast():
+    loss_fn = l2(lambda w, x: jnp.einsum("io,ni->no", w[1:], x))
+    assert blocks_of(loss_fn, np.ones((3, 2)), np.ones((5, 2)))["params"]["factors"] == "2×2 ⊗ 2×2"
+
+
 def test_one_state_serves_a_shorter_batch():
     model, params = problem("attention bias")
     tx = jaxcurv.scale_by_kfac(l2(model), (np.ones((3, 4, 2)),))

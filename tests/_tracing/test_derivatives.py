@@ -59,6 +59,15 @@ def test_use_whose_result_passes_through_a_ref_counts():
     assert_close(jaxcurv.ggn(l2(model), W) @ W, gauss_newton(plain, W) @ W.ravel(), 1e-5)
 
 
+def test_loss_may_pass_through_a_ref():
+    def loss_fn(w):
+        total = jax.new_ref(jnp.zeros(()))
+        total[...] += 3 * l2(lambda w: X @ w)(w)
+        return total[...]
+
+    assert_close(dense_factors(loss_fn, W), 3 * np.kron(X.T @ X, np.eye(2)), 1e-5)
+
+
 def test_operators_verification_and_backward_passes_leave_a_users_ref_alone():
     calls, backward = jax.new_ref(jnp.zeros(())), jax.new_ref(jnp.zeros(()))
 
