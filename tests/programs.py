@@ -107,6 +107,12 @@ PRODUCTS = {
     ),
     "lookup": lambda h, w: h + w[h.argmax(-1)],
 }
+EXPERTS = {
+    "an expert for each token": lambda h, w: jnp.einsum("nti,ntio->nto", h, w[(h[..., 0] > 0) * 1]),
+    "an expert for each example": lambda h, w: h @ w[(h[:, 0, 0] > 0) * 1],
+    "all experts": lambda h, w: jnp.tanh(jnp.einsum("nti,eio->ento", h, w)).sum(0),
+    "scan over layers": lambda h, w: lax.scan(lambda h, w: (jnp.tanh(h @ w), None), h, w)[0],
+}
 BIASES = {
     "no bias": None,
     "bias": lambda y, b: y + b,
@@ -152,7 +158,7 @@ MIXERS = {
     "recur": on_axis(lambda h: lax.scan(lambda c, x: (jnp.sin(c + x),) * 2, 0 * h[0], h)[1]),
     "flip in the rule": lambda h, axis: with_vjp(jnp.sin, lambda g: jnp.flip(g, axis))(h),
 }
-# From a stage and its shape `(n, t, d)`, another; with the shape at which it calls that stage.
+# The shape at which a wrapper calls its stage, in terms of its own `(n, t, d)`; and the wrapper.
 WRAPPERS = {
     "jit": ("ntd", lambda f, p, h: jax.jit(f)(p, h)),
     "remat": ("ntd", lambda f, p, h: jax.checkpoint(f)(p, h)),
@@ -223,7 +229,12 @@ class Builder:
     def layer(self, shape):
         width = shape[-1]
         outline, prepare = self.choose(ODD_WEIGHTS if self.chance(0.15) else WEIGHTS)
-        w, product, add = self.parameter(outline(width)), self.choose(PRODUCTS), self.choose(BIASES)
+        if self.chance(0.1):
+            w, product = self.parameter((2, *outline(width))), self.choose(EXPERTS)
+            prepare = jax.vmap(prepare)
+        else:
+            w, product = self.parameter(outline(width)), self.choose(PRODUCTS)
+        add = self.choose(BIASES)
         if add is None:
             return lambda p, h: product(h, prepare(p[w]))
         b = self.parameter((width,))

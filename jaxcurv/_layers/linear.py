@@ -171,7 +171,7 @@ def widen(use: Linear, region: Region) -> Linear:
     """`use` as that of a larger region, whose other entries get zeros; if it lies in that one."""
     found = locate(use.region, region)
     # A lookup numbers its rows from the first.
-    if found is None or (use.tap.lookup and found[1][-1] >= len(found[1])):
+    if found is None or use.tap.route or (use.tap.lookup and found[1][-1] >= len(found[1])):
         return use
     picks, inputs, outputs = (np.full(n, -1) for n in region.shape)
     picks[found[0]], inputs[found[1]], outputs[found[2]] = (

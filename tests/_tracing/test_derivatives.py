@@ -8,6 +8,7 @@ from jax import lax
 from jax.experimental import pallas
 
 import jaxcurv
+from jaxcurv._tracing.model import trace
 from tests.dense_answers import (
     arrays,
     assert_close,
@@ -18,7 +19,7 @@ from tests.dense_answers import (
     normal,
     within_blocks,
 )
-from tests.programs import through_ref, with_jvp, with_vjp
+from tests.programs import over_time, through_ref, with_jvp, with_vjp
 
 W, X = normal(2, 2), normal(1, 2)
 
@@ -57,6 +58,15 @@ def test_use_whose_result_passes_through_a_ref_counts():
     plain = lambda w: model(w, lambda h: h)  # noqa: E731
     assert_close(dense_factors(l2(model), W), dense_factors(l2(plain), W), 1e-5)
     assert_close(jaxcurv.ggn(l2(model), W) @ W, gauss_newton(plain, W) @ W.ravel(), 1e-5)
+
+
+def test_weights_of_the_losses_are_found_without_going_back_through_a_ref():
+    def model(w):
+        h = through_ref(jnp.stack([X @ w, X], 1))
+        return over_time(lambda w, x: x @ w + w[0], w, h)
+
+    weights = jax.jit(lambda: trace(l2(model), W, (), False).weights())()
+    np.testing.assert_array_equal(weights, np.ones((1, 1, 2, 2)))
 
 
 def test_loss_may_pass_through_a_ref():
