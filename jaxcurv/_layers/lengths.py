@@ -58,7 +58,7 @@ def _other_traces(trace: Callable[[Sequence], Model], args: Sequence) -> Iterato
 
     def attempt(length: int, axis: int | None) -> Model | None:
         # A length of 1 would broadcast against the parameters.
-        for new in dict.fromkeys([2 * length, length + 1, max(length // 2, 2)]):
+        for new in dict.fromkeys(n for n in (2 * length, length + 1, length // 2) if n > 1):
             try:
                 return trace(_resized(args, length, axis, new))
             except Exception:  # Most lengths are fixed by the parameters, in any kind of error.
