@@ -19,6 +19,7 @@ import torch
 from fvcore.nn.precise_bn import update_bn_stats as fvcore_update_bn_stats
 
 from jaxcurv import batch_norm
+from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv.batch_norm.precise import _COMPILER_OPTIONS, update_bn_stats
 
 # Each is a 3×3 convolution (inputs, outputs, stride), a batch norm and a ReLU.
@@ -55,8 +56,8 @@ def jax_contenders(norm, stats, filters, batches, num_iters):
         )
 
     # Like `update_bn_stats`, the bare pass computes only what the statistics need, and it gets the
-    # same compiler options.
-    compiled = jax.jit(network, compiler_options=_COMPILER_OPTIONS)
+    # same convolutions and compiler options.
+    compiled = jax.jit(channels_last(network), compiler_options=_COMPILER_OPTIONS)
 
     def bare():
         running = stats

@@ -6,7 +6,6 @@ convolutions that reverse mode makes are never channels-last.
 """
 
 import functools
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -16,8 +15,8 @@ from jaxcurv._tracing import compat
 from jaxcurv._tracing.evaluate import Evaluator, Scope, rerun
 from jaxcurv._tracing.graph import Op
 
-# XLA's CPU convolution of one channel is ten times slower than a sum of up to this many shifts.
-_THIN = 25
+# XLA's CPU convolution of few channels is slower than a sum of up to this many shifted images.
+_THIN = 27
 
 
 class _ChannelsLast(Evaluator):
@@ -45,13 +44,13 @@ class _ChannelsLast(Evaluator):
 
 
 def _is_thin(op: Op) -> bool:
-    """Whether `op` is a plain convolution of one channel with a small window."""
+    """Whether `op` is a plain convolution of few channels with a small window."""
     (image, kernel), result = op.inputs, op.outputs[0]
-    image_axes, kernel_axes, _ = op.params["dimension_numbers"]
+    outputs = kernel.shape[op.params["dimension_numbers"][1][0]]
     return (
-        image.shape[image_axes[1]] == op.params["batch_group_count"] == 1
+        op.params["feature_group_count"] == op.params["batch_group_count"] == 1
         and image.aval.dtype == result.aval.dtype == np.promote_types(result.aval.dtype, "float32")
-        and 0 < math.prod(kernel.shape[axis] for axis in kernel_axes[2:]) <= _THIN
+        and 0 < kernel.size <= _THIN * outputs
         and result.size > 0
     )
 
@@ -64,10 +63,10 @@ def _by_shifts(op: Op, image: Array, kernel: Array) -> Array:
     dilation, strides = np.array(op.params["rhs_dilation"]), (1, *op.params["window_strides"], 1)
     spans = image.shape[1:-1] - dilation * np.subtract(window, 1)
     terms = []
-    for tap in np.ndindex(window):
+    for *tap, channel in np.ndindex(kernel.shape[:-1]):
         start, stop = (dilation * tap).tolist(), (dilation * tap + spans).tolist()
-        shifted = lax.slice(image, (0, *start, 0), (len(image), *stop, 1), strides)
-        terms.append(shifted * lax.broadcast_to_rank(kernel[tap], image.ndim))
+        shifted = lax.slice(image, (0, *start, channel), (len(image), *stop, channel + 1), strides)
+        terms.append(shifted * lax.broadcast_to_rank(kernel[*tap, channel], image.ndim))
     return functools.reduce(lax.add, terms)
 
 

@@ -28,6 +28,7 @@ from jaxcurv._core.trees import (
     named_leaves,
     shapes_of,
 )
+from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv.batch_norm import frameworks
 from jaxcurv.batch_norm.frameworks import Layer, Leaves
 
@@ -359,7 +360,11 @@ def _jit_afresh(f: Callable) -> Callable:
         traced, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
         call = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
         consts = [jnp.asarray(c) if isinstance(c, np.ndarray) else c for c in traced.consts]
-        compiled: Any = jax.jit(lambda consts, args: call(consts, *args))
+
+        def evaluate(consts: list, args: list) -> list:
+            return call(consts, *args)
+
+        compiled: Any = jax.jit(evaluate if traced.effects else channels_last(evaluate))
         if not traced.effects and not _is_traced((consts, leaves)):
             code = compiled.lower(consts, leaves).as_text()
             if "callback" not in code:  # The code does not show what a callback does.

@@ -36,10 +36,10 @@ def test_an_operators_convolutions_are_all_channels_last():
     assert len(layouts(lambda op: op @ w, jaxcurv.hessian(loss_fn, w, normal(3, 4, 5, 7)))) == 1
 
 
-def test_one_channel_is_convolved_by_shifts_to_the_same_result():
+def test_few_channels_are_convolved_by_shifts_to_the_same_result():
     def f(x, w):
         return lax.conv_general_dilated(x, w, [2, 1], [(1, 2), (-1, 3)], [1, 2], [2, 1])
 
-    args = normal(2, 1, 6, 5), normal(3, 1, 3, 2)
+    args = normal(2, 2, 6, 5), normal(3, 2, 3, 2)
     assert_close(jax.jit(channels_last(f))(*args), jax.jit(f)(*args))
     assert not layouts(channels_last(f), *args)
