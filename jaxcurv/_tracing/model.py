@@ -129,7 +129,8 @@ class _Weigher(Evaluator):
 
     def apply(self, op: Op, args: list, scope: Scope) -> list:
         if op.name == "mark" and op in scope:
-            return [_divert(args[0], scope[op])]
+            # These zeros give the sink the sharding that its cotangent will have.
+            return [_divert(args[0], jnp.zeros_like(args[0]) + scope[op])]
         return super().apply(op, args, scope)
 
 
