@@ -14,7 +14,7 @@ STEPS_IN_A_TURN = 10  # A whole period of SOAP's refreshes.
 
 
 def _compiled_run(task: Task, optimizer: str, folder: pathlib.Path) -> Run:
-    """A run at its first step, after another has compiled its program and been through a refresh."""
+    """A run at its first step, after another has compiled its program and done a refresh."""
     settings = {}
     if optimizer != "kfac":
         peer = "adamw" if optimizer == "floor" else optimizer

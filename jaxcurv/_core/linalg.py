@@ -17,6 +17,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+# The rounding error of a Gram matrix's entries, in units of their last place.
+ROUNDING = 4
 
 
 def statistics_dtype(*dtypes: DTypeLike) -> jnp.dtype:
@@ -99,17 +101,17 @@ def _on_diagonal(factor: Array) -> Array:
 
 def diagonal(factor: Array) -> Array:
     """The diagonal of each matrix."""
-    return factor if factor.ndim == 2 else jnp.where(_on_diagonal(factor), factor, 0).sum(2)
+    if is_blocked(factor):
+        return jnp.where(_on_diagonal(factor), factor, 0).sum(2)
+    # `jnp.diagonal` masks and sums all entries.
+    stride = factor.shape[1] + 1 if factor.ndim == 3 else 1
+    rows = factor.reshape(len(factor), -1)
+    return lax.slice_in_dim(rows, 0, rows.shape[1], stride, axis=1)
 
 
 def trace(factor: Array) -> Array:
     """The trace of each matrix."""
-    if is_blocked(factor):
-        return diagonal(factor).sum(1)
-    # `jnp.trace` masks and sums all entries.
-    stride = factor.shape[1] + 1 if factor.ndim == 3 else 1
-    rows = factor.reshape(len(factor), -1)
-    return lax.slice_in_dim(rows, 0, rows.shape[1], stride, axis=1).sum(1)
+    return diagonal(factor).sum(1)
 
 
 def scale(factor: Array, by: Array) -> Array:

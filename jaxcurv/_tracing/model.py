@@ -115,7 +115,8 @@ class Model:
         early = evaluator.run(Program([], every[:cut], []), self._scope())
 
         def evaluate(sinks: list[Array]) -> Array:
-            scope = {**early, **dict(zip(ops, sinks, strict=True))}
+            scope: dict[Any, Any] = {**early}
+            scope.update(zip(ops, sinks, strict=True))
             return read(evaluator.run(Program([], every[cut:], []), scope), total)
 
         sinks = [

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +10,19 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxcurv._core import checks
+from jaxcurv._core import checks, replicas
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import PyTree, keep_unless
 from jaxcurv._estimation.options import Options, selection
+from jaxcurv._estimation.passes import outline
+from jaxcurv._layers.plan import Plan
 from jaxcurv.optim import inputs
 from jaxcurv.optim.curvature import Curvature, Refresher
+from jaxcurv.optim.feedback import FIRST_GAIN, Feedback, predicted_change, reduction
 from jaxcurv.optim.inputs import Source
+from jaxcurv.optim.roles import Roles
 from jaxcurv.optim.stacks import Named, Stacks, inner
-from jaxcurv.optim.steps import Feedback, StepControl, predicted_change
+from jaxcurv.optim.steps import Proposal, StepControl
 
 
 class ScaleByKfacState(NamedTuple):
@@ -74,11 +78,16 @@ class Scaling:
     def __post_init__(self) -> None:
         inputs.check_args("example_args", self.example_args)
 
-    def init(self, params: PyTree) -> ScaleByKfacState:
-        layout, outline = inputs.statistics_outline(
-            self.options, params, self.example_params, self.example_args
-        )
-        curvature = self.refresher.init(Stacks(layout, outline, inputs.floats(params)), outline)
+    def plan(self, params: PyTree, leaves: Named) -> Plan:
+        """The blocks of `leaves` on the example."""
+        example = self.example_params, self.example_args
+        return inputs.example_plan(self.options, params, *example, list(leaves))
+
+    def init(self, params: PyTree, frozen: Collection[str] = ()) -> ScaleByKfacState:
+        leaves = inputs.floats(params, without=frozen)
+        plan = self.plan(params, leaves)
+        shapes = outline(self.options, plan)
+        curvature = self.refresher.init(Stacks(plan.layout, shapes, leaves), shapes)
         return ScaleByKfacState(
             count=jnp.zeros((), jnp.int32),
             skipped=jnp.zeros((), jnp.int32),
@@ -89,33 +98,47 @@ class Scaling:
 
     def update(self, grads: Named, state: Any, params: PyTree, *given: Any) -> tuple[Named, Any]:
         source = inputs.source(self.options, grads, params, *given)
-        updates, _, state, _ = self.precondition(state, source, grads, lambda *found: found)
-        return updates, state
+        tables = Roles.of(source.plan).tables if source.plan else ()
+        curvature, finite = self.refresh(state, source, grads, 1.0, tables)
+        found = self.precondition(state, source, curvature, finite, grads, lambda d, _: (d, 0))
+        return found[0], found[2]
+
+    def refresh(
+        self, state: Any, source: Source, grads: Named, *known: Any
+    ) -> tuple[Curvature, Array]:
+        """Refreshes what is due, and tells whether the batch's factors were finite."""
+        return self.refresher.update(state.curvature, source, state.count, state.key, grads, *known)
 
     def precondition(
-        self, state: Any, source: Source, v: Named, finish: Callable, *extra: Any
+        self,
+        state: Any,
+        source: Source,
+        new: Curvature,
+        finite: Array,
+        v: Named,
+        finish: Callable,
+        *extra: Any,
     ) -> tuple[Named, Array, Any, Array]:
-        """Refreshes what is due and preconditions `v`.
+        """Preconditions `v` with the `new` curvature.
 
-        `finish(stacked F⁻¹v, vᵀF⁻¹v, *extra)` makes the stacked update and a number to log. They
-        are returned by parameter, with the next state and whether the step counts.
+        `finish(F⁻¹v, each matrix's share of vᵀF⁻¹v, *extra)` makes the stacked update and numbers
+        to keep. They are returned by parameter, with the next state and whether the step counts.
         """
 
-        def update(inverses: Any, stacked: Named, finite: Array, *extra: Any) -> tuple:
+        def update(inverses: Any, v: Named, finite: Array, *extra: Any) -> tuple:
+            stacked = source.stacks.gather(v)
             direction = self.refresher.preconditioner.apply(inverses, stacked)
-            size = inner(stacked, direction)
+            sizes = {
+                k: jnp.sum(x * stacked[k], (1, 2), keepdims=True) for k, x in direction.items()
+            }
             # One NaN or infinity anywhere in either vector reaches their inner product.
-            good = finite & jnp.isfinite(size)
-            steps, logged = finish(direction, size, *extra)
+            good = finite & jnp.isfinite(sum(x.sum() for x in sizes.values()))
+            steps, kept = finish(direction, sizes, *extra)
             steps = {name: jnp.where(good, x, 0) for name, x in steps.items()}
-            return source.stacks.scatter(steps), logged, good
+            return source.stacks.scatter(steps), jnp.asarray(kept), good
 
-        stacked = replicated(source.stacks.gather)(v)
-        new, finite = self.refresher.update(
-            state.curvature, source, state.count, state.key, stacked
-        )
         like = v, state.count, state.count
-        updates, logged, good = replicated(update, like)(new.inverses, stacked, finite, *extra)
+        updates, logged, good = replicated(update, like)(new.inverses, v, finite, *extra)
         state = state._replace(
             count=jnp.where(good, optax.safe_increment(state.count), state.count),
             skipped=jnp.where(good, state.skipped, optax.safe_increment(state.skipped)),
@@ -133,6 +156,7 @@ class Descent:
     control: StepControl
     weight_decay: Any
     mask: PyTree
+    frozen: PyTree
 
     def __post_init__(self) -> None:
         checks.check("weight_decay", self.weight_decay, checks.NON_NEGATIVE, False, schedule=True)
@@ -144,40 +168,78 @@ class Descent:
         return [] if off else sorted(names)
 
     def init(self, params: PyTree) -> KfacState:
-        state = self.scaling.init(params)
+        frozen = inputs.frozen_names(self.frozen, params)
+        state = self.scaling.init(params, frozen)
         self._decayed(params)
-        rate, ratio, *feedback = (jnp.full_like(state.damping, x) for x in (0, 1, 0, 0, 1))
-        zeros = jax.tree.map(jnp.zeros_like, inputs.floats(params))
+        starts = 0, 1, 0, 0, FIRST_GAIN
+        rate, ratio, *feedback = (jnp.full_like(state.damping, x) for x in starts)
+        zeros = jax.tree.map(jnp.zeros_like, inputs.floats(params, without=frozen))
         return KfacState(*state, rate, ratio, Feedback(*feedback), zeros)
 
     def update(
         self, grads: Named, old: KfacState, params: PyTree, *given: Any
     ) -> tuple[Named, Any]:
         source = inputs.source(self.scaling.options, grads, params, *given)
-        weights, stacks = inputs.floats(inputs.required(params)), source.stacks
+        weights = {k: x for k, x in inputs.floats(inputs.required(params)).items() if k in grads}
         inputs.check_state(old.momentum, grads)
-        total, smoothed = self.control.smooth(old.count, old.momentum, grads)
-        finish = functools.partial(self.control.step, stacks)
-        steps, rate, state, good = self.scaling.precondition(
-            old, source, smoothed, finish, weights, old.count, old.feedback
+        roles = Roles.of(source.plan or self.scaling.plan(params, grads))
+        need = self.control.need(old.count, old.feedback)
+        curvature, finite = self.scaling.refresh(old, source, grads, need, roles.tables)
+        most = roles.terms * replicas.replica_count(self.scaling.options.axis_name)
+        rows = source.stacks.rows(curvature.statistics, most)
+        total, smoothed = self.control.momentum.smooth(old.count, old.momentum, grads)
+        finish = functools.partial(self._finish, source.stacks, roles)
+        known = rows, weights, old.momentum, old.count, old.feedback
+        steps, (rate, gain), state, good = self.scaling.precondition(
+            old, source, curvature, finite, smoothed, finish, *known
         )
-
-        def measure() -> tuple[Array, Feedback]:
-            assert source.loss is not None
-            predict = replicated(functools.partial(predicted_change, stacks))
-            predicted = predict(state.curvature.statistics, grads, steps)
-            ratio, feedback = self.control.measure(source.loss, steps, predicted, old.feedback)
-            return keep_unless(jnp.isfinite(ratio), (ratio, feedback), measured)
-
-        measured = old.reduction_ratio, old.feedback
+        new = state._replace(learning_rate=rate, momentum=total)
+        new = new._replace(feedback=old.feedback._replace(gain=gain))
+        fields = "learning_rate", "momentum", "feedback"
+        state = state._replace(
+            **{k: keep_unless(good, getattr(new, k), getattr(old, k)) for k in fields}
+        )
+        measured = state.reduction_ratio, state.feedback
         if source.loss is not None:
             # The cost is two forward passes, so it is paid only when the factors are inverted.
-            inverted = state.curvature.inverses_due != old.curvature.inverses_due
+            inverted = curvature.inverses_due != old.curvature.inverses_due
+            measure = functools.partial(self._measure, source, state, grads, steps)
             measured = lax.cond(good & inverted, measure, lambda: measured)
         shrink = jnp.where(good, rate * checks.at_step(self.weight_decay, old.count), 0)
-        for name in self._decayed(params):
+        for name in (name for name in self._decayed(params) if name in grads):
             steps[name] -= shrink.astype(steps[name].dtype) * weights[name]
-        rate, total = keep_unless(good, (rate, total), (old.learning_rate, old.momentum))
-        return steps, state._replace(
-            learning_rate=rate, reduction_ratio=measured[0], feedback=measured[1], momentum=total
+        return steps, state._replace(reduction_ratio=measured[0], feedback=measured[1])
+
+    def _finish(
+        self, stacks: Stacks, roles: Roles, direction: Named, sizes: Named, *known: Any
+    ) -> tuple[Named, tuple[Array, Array]]:
+        """The stacked step, with its learning rate and the gain that it was taken with."""
+        rows, weights, total, count, feedback = known
+        size = jnp.asarray(sum(x.sum() for x in sizes.values()))
+        overlap = inner(direction, stacks.gather(total))
+        signal = self.control.momentum.signal(count, size, overlap)
+        feedback = self.control.adapt(feedback, count, signal)
+        proposal = Proposal(direction, sizes, rows)
+        steps, rate = self.control.step(stacks, roles, proposal, weights, count, feedback)
+        return steps, (rate, feedback.gain)
+
+    def _measure(
+        self, source: Source, state: KfacState, grads: Named, steps: Named
+    ) -> tuple[Array, Feedback]:
+        """The reduction ratio of `steps` on this batch, and what follows from it."""
+        assert source.loss is not None and source.plan is not None
+        model, old = source.plan.model, (state.reduction_ratio, state.feedback)
+        if any(mark.loss.scored for mark in model.marks):
+            # A cost says nothing about a step. The scores' weights are the Fisher metric's unit.
+            axis_name = self.scaling.options.axis_name
+            weights = model.weights(lambda *like: replicas.vary(jnp.zeros(*like), axis_name))
+            pairs = zip(model.marks, weights, strict=True)
+            unit = sum(abs(w).sum() for mark, w in pairs if mark.loss.scored)
+            loss, ratio = replicas.pmean(unit, axis_name), state.reduction_ratio
+        else:
+            predict = replicated(functools.partial(predicted_change, source.stacks))
+            predicted = predict(state.curvature.statistics, grads, steps)
+            loss, ratio = reduction(source.loss, steps, predicted)
+        return keep_unless(
+            jnp.isfinite(ratio), (ratio, state.feedback.after_loss(loss, ratio)), old
         )

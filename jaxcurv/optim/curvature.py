@@ -1,6 +1,7 @@
 """Keeps the curvature fresh: when the running factors, the damping and the inverses are renewed."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -8,13 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcurv._core import checks, linalg
-from jaxcurv._core.trees import keep_unless
+from jaxcurv._core.sharding import replicated
 from jaxcurv._matrices.sums import Statistics
-from jaxcurv.optim.damping import Damping
+from jaxcurv.optim.damping import Damping, Evidence
 from jaxcurv.optim.inputs import Source, check_state
 from jaxcurv.optim.preconditioner import FactorInverses, Inverses
-from jaxcurv.optim.running import Average, RunningFactors, finite
-from jaxcurv.optim.stacks import Named, Stacks
+from jaxcurv.optim.running import Average, RunningFactors
+from jaxcurv.optim.stacks import Named, Stacks, inner
 
 MAX_PERIOD = 50
 
@@ -62,43 +63,70 @@ class Refresher:
         return Curvature(*self.running.init(outline, dtype), inverses, damping, *due)
 
     def update(
-        self, state: Curvature, source: Source, count: Array, key: Array, grads: Named
+        self,
+        state: Curvature,
+        source: Source,
+        count: Array,
+        key: Array,
+        grads: Named,
+        need: Any,
+        tables: Collection[str],
     ) -> tuple[Curvature, Array]:
         """Does what is due after `count` steps, and tells whether the batch's factors were finite.
 
         Ready factors cost nothing and are always due. Work that a bad or an empty batch prevents
-        stays due. `key` is the data of a random key.
+        stays due. `key` is the data of a random key, and the last two are as in `Evidence`.
         """
         check_state(state.statistics, source.outline)
+        stacks = source.stacks
 
-        def average(state: Curvature) -> tuple[Curvature, Array]:
+        def average(state: Curvature, slope: Array) -> tuple[Curvature, Array]:
             own_key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), count)
             old, batch = Average(state.statistics, state.weight), source.estimate(own_key)
-            new, sound, taken = self.running.update(old, batch, finite(grads.values()))
+            new, sound, taken = self.running.update(old, batch, slope)
             due = jnp.where(taken, _next(count, self.statistics_period, 1), state.statistics_due)
             return state._replace(**new._asdict(), statistics_due=due), sound
 
-        def leave(state: Curvature) -> tuple[Curvature, Array]:
+        def leave(state: Curvature, *_: Any) -> tuple[Curvature, Array]:
             # This is true, and varies over replicas just as the flag of `average` does.
             return state, state.weight >= 0
 
-        def renew(state: Curvature) -> Curvature:
-            factors, vectors = source.stacks.factors(state.statistics), source.stacks.vectors
-            dampings, damping = self.damping.choose(factors, count)
-            new = state._replace(
-                inverses=self.preconditioner.refresh(state.inverses, factors, dampings, vectors),
-                damping=damping,
+        def renew(old: Statistics, state: Curvature, weight: Array, slope: Array) -> Curvature:
+            factors = stacks.factors(state.statistics)
+            rows = stacks.rows(state.statistics)
+            evidence = Evidence(stacks.factors(old), weight, need, slope, rows, tables)
+            shifts, damping = self.damping.choose(stacks, factors, count, evidence)
+            return state._replace(
+                inverses=self.preconditioner.refresh(state.inverses, factors, shifts),
+                damping=damping.astype(state.damping.dtype),
                 inverses_due=_next(count, self.inverse_period, 2),
             )
-            return keep_unless(finite(grads.values()), new, state)
 
+        def work(state: Curvature) -> tuple[Curvature, Array]:
+            slope = replicated(_length)(grads)
+            if source.ready or self.inverse_period is None:
+                new, sound = average(state, slope)
+            else:
+                new, sound = lax.cond(count >= state.statistics_due, average, leave, state, slope)
+            fresh = new.statistics_due != state.statistics_due
+            due = (count >= new.inverses_due) & sound & (new.weight > 0) & jnp.isfinite(slope)
+            if not source.ready and self.inverse_period is None:
+                # Left to itself, the optimizer inverts only right after it has new statistics.
+                due &= fresh
+            weight = jnp.where(fresh | source.ready, new.weight, jnp.inf)
+            operands = state.statistics, new, weight, slope
+            return lax.cond(due, renew, lambda _, new, *rest: new, *operands), sound
+
+        if source.ready:
+            return work(state)
         due = count >= state.statistics_due
-        new, sound = average(state) if source.ready else lax.cond(due, average, leave, state)
-        due = (count >= new.inverses_due) & sound & (new.weight > 0)
-        if not source.ready and self.inverse_period is None:
-            # Left to itself, the optimizer inverts only right after it has new statistics.
-            due &= new.statistics_due != state.statistics_due
-        return lax.cond(due, renew, lambda state: state, new), sound
+        if self.inverse_period is not None:
+            due |= count >= state.inverses_due
+        return lax.cond(due, work, leave, state)
+
+
+def _length(vector: Named) -> Array:
+    return jnp.sqrt(inner(vector, vector))
 
 
 def _next(count: Array, period: Any, multiple: int) -> Array:

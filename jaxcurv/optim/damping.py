@@ -1,18 +1,43 @@
-"""The damping: how much of the identity each block gets before it is inverted."""
+"""The damping: what is added to each factor's diagonal before it is inverted."""
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxcurv._core import checks
+from jaxcurv._core import checks, linalg
 from jaxcurv._matrices.blocks import Kronecker
-from jaxcurv.optim.stacks import Named
+from jaxcurv.optim.stacks import Named, Stacks
 
-# The damping that the optimizer chooses for a block, as a share of its mean eigenvalue.
-RELATIVE_DAMPING = 0.05
+# The damping that the optimizer chooses for `A` and for `G`, as shares of their mean eigenvalues.
+ON_INPUTS = 0.6
+ON_COTANGENTS = 0.25
+# Two variances, or two losses, are of different scales if their ratio is beyond this one.
+DECADE = 10
+
+
+class Evidence(NamedTuple):
+    """What the chosen damping goes by, beside the factors.
+
+    Attributes:
+        before: The factors before the last batch was taken in.
+        weight: The inverse of that batch's share in the average; infinite if there was none.
+        need: The share of the usual damping that the step rule asks for.
+        slope: The length of the gradient.
+        rows: Each matrix's rows in a batch.
+        tables: The parameters whose rows are looked up.
+    """
+
+    before: dict[str, Kronecker]
+    weight: Array
+    need: Any
+    slope: Array
+    rows: Named
+    tables: Collection[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,17 +49,72 @@ class Damping:
     def __post_init__(self) -> None:
         checks.check("damping", self.given, checks.NON_NEGATIVE, schedule=True)
 
-    def choose(self, factors: dict[str, Kronecker], count: Array) -> tuple[Named, Array]:
-        """The damping of each matrix after `count` steps, and its mean over all entries."""
+    def choose(
+        self, stacks: Stacks, factors: dict[str, Kronecker], count: Array, evidence: Evidence
+    ) -> tuple[dict[str, Kronecker], Array]:
+        """The diagonals to add to each stack's factors, and the mean damping over all entries."""
         if self.given is not None:
             damping = jnp.asarray(checks.at_step(self.given, count)) * 1.0
-            return dict.fromkeys(factors, damping), damping
-        traces = {name: x.traces() for name, x in factors.items()}
+            return {k: _split(x, damping, k in stacks.vectors) for k, x in factors.items()}, damping
+        share = ON_INPUTS * ON_COTANGENTS * evidence.need
         sizes = {name: float(math.prod(x.shape[1:])) for name, x in factors.items()}
-        known = sum(sizes[k] * jnp.sum(x > 0) for k, x in traces.items())
-        mean = jnp.asarray(sum(x.sum() for x in traces.values()) / known)
-        # Where nothing is known of the curvature, the model's mean is the cautious guess.
-        own = {
-            k: jnp.where(x > 0, RELATIVE_DAMPING * x / sizes[k], mean) for k, x in traces.items()
-        }
-        return own, RELATIVE_DAMPING * mean
+        means = {name: x.traces() / sizes[name] for name, x in factors.items()}
+        # A curvature so small beside the gradient could only make the direction overflow.
+        known = {k: x > jnp.finfo(x.dtype).eps ** 2 * evidence.slope for k, x in means.items()}
+        entries = jnp.asarray(sum(sizes[k] * x.sum() for k, x in known.items()))
+        mean = linalg.ratio(sum(sizes[k] * x.sum() for k, x in means.items()), entries)
+        # Where nothing is known of a block, the model's mean is the cautious guess. Where nothing
+        # is known at all, the direction is the gradient's, with length 1.
+        guess = jnp.where(entries > 0, mean, evidence.slope)
+        tilt, shifts = (ON_INPUTS / ON_COTANGENTS) ** 0.5, {}
+        for name, block in factors.items():
+            damping = jnp.where(known[name], share * means[name], guess)
+            shifts[name] = even = _split(block, damping, name in stacks.vectors)
+            if name not in stacks.vectors:
+                stack = stacks.stacks[name]
+                own = _by_input(block.a, evidence.before[name].a, evidence.weight, stack.biased)
+                # A row that has a gradient was looked up at least once, however rare it is.
+                least = (stack.among(evidence.tables) / evidence.rows[name])[:, 0]
+                shifts[name] = Kronecker(jnp.maximum(even.a * tilt * own, least), even.g / tilt)
+        return shifts, jnp.where(entries > 0, share * mean, guess)
+
+
+def _split(block: Kronecker, damping: Array, vector: bool) -> Kronecker:
+    """Factored damping. A vector has no `A` of its own, so its `G` takes it all."""
+    on_a, on_g = linalg.split_damping(block.a, block.g, damping)
+    if vector:
+        on_a, on_g = jnp.zeros_like(on_a), jnp.zeros_like(on_g) + damping
+    return Kronecker(on_a[:, None], on_g[:, None])
+
+
+def _variances(a: Array, biased: np.ndarray) -> tuple[Array, Array]:
+    """The variance of each input about what a bias absorbs, and where the bias is."""
+    squares = linalg.diagonal(a)
+    if a.ndim == 2 or linalg.is_blocked(a):
+        return squares, jnp.zeros_like(squares, bool)
+    ones = jnp.where(biased[:, None], squares[:, -1:], 0)
+    last = np.arange(a.shape[1])[None] == a.shape[1] - 1
+    return squares - linalg.ratio(a[:, -1] ** 2, ones), last & (ones > 0)
+
+
+def _by_input(a: Array, before: Array, weight: Array, biased: np.ndarray) -> Array:
+    """The share of its factor's damping that each input gets.
+
+    One input with a large scale or shift sets the mean eigenvalue, and would drown the others. So
+    an input whose variance is far below that mean gets less, but only if the variance is the same
+    from batch to batch: a rare input has a small variance too, until it next occurs.
+    """
+    (variances, bias), (earlier, _) = _variances(a, biased), _variances(before, biased)
+    squares = linalg.diagonal(a)
+    # Below its rounding error a variance may be a constant's, unless all inputs are like that.
+    rounding = linalg.ROUNDING * jnp.finfo(a.dtype).eps * squares
+    resolved = variances > rounding
+    steady = resolved & (abs(variances - earlier) * weight < earlier / 2)
+    steady |= ~resolved.any(1, keepdims=True) & ~bias & (squares > 0)
+    variances = jnp.maximum(variances, rounding)
+    logs = linalg.ratio(jnp.log(jnp.where(steady, variances, 1)).sum(1), steady.sum(1), jnp.inf)
+    # The bias must be free to undo what a step does to the inputs' means.
+    shifts = jnp.sum(~bias * (linalg.ratio(squares, variances, 1.0) - 1), 1, keepdims=True)
+    others = jnp.where(bias, squares / (1 + shifts), jnp.exp(logs)[:, None])
+    scales = jnp.where(steady, variances, others)
+    return jnp.minimum(linalg.ratio(DECADE * scales, squares.mean(1, keepdims=True), 1.0), 1)

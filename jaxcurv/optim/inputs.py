@@ -1,21 +1,23 @@
 """Turns what optax hands to `init` and `update` into named arrays and a source of factors."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxcurv._core import linalg, replicas, trees
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
 from jaxcurv._estimation.estimator import as_arrays, own_params
-from jaxcurv._estimation.options import Options
+from jaxcurv._estimation.options import Options, selection
 from jaxcurv._estimation.passes import Passes, outline
+from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.factors import Factors, without_experts
 from jaxcurv._matrices.layout import Layout
 from jaxcurv._matrices.sums import Statistics
@@ -55,21 +57,32 @@ def as_gradient(leaf: Any) -> Any:
     return jnp.asarray(leaf) if isinstance(leaf, float) else leaf
 
 
-def floats(tree: PyTree, params: PyTree = None) -> dict[str, Array]:
+def floats(tree: PyTree, params: PyTree = None, without: Collection[str] = ()) -> dict[str, Array]:
     """The floating-point leaves of `tree` by name, in float32 at least, which must fit `params`."""
-    leaves = real_params(tree)
+
+    def kept(tree: PyTree) -> dict[str, Any]:
+        return {name: x for name, x in real_params(tree).items() if name not in without}
+
+    leaves = kept(tree)
     if params is not None:
-        wanted = trees.shapes_of(real_params(params))
+        wanted = trees.shapes_of(kept(params))
         leaves = trees.matching_leaves(leaves, wanted, "grads", "params")
     dtypes = {name: linalg.statistics_dtype(jnp.result_type(x)) for name, x in leaves.items()}
     # An empty array needs no update, and orbax could not save its momentum.
     return {name: jnp.asarray(x, dtypes[name]) for name, x in leaves.items() if np.size(x)}
 
 
+def frozen_names(frozen: PyTree, params: PyTree) -> list[str]:
+    """The parameters that the mask `frozen` selects."""
+    return [] if frozen is None else selection("frozen", frozen, required(params))
+
+
 def like(grads: PyTree, updates: Mapping[str, Array]) -> PyTree:
-    """`updates` in the structure and dtypes of `grads`, with zeros for integer parameters."""
+    """`updates` in the structure and dtypes of `grads`, with zeros for all other parameters."""
+    leaves = real_params(grads).items()
     return trees.fill(
-        grads, [updates.get(k, x).astype(x.dtype) for k, x in real_params(grads).items()]
+        grads,
+        [updates[k].astype(x.dtype) if k in updates else jnp.zeros_like(x) for k, x in leaves],
     )
 
 
@@ -86,20 +99,19 @@ def _whole(params: PyTree, whole: PyTree, remedy: str) -> PyTree:
     return as_arrays(required(params))
 
 
-def statistics_outline(
-    options: Options, params: PyTree, example_params: PyTree, example_args: tuple
-) -> tuple[Layout, Any]:
-    """The blocks of `params`, and the shapes of their statistics."""
+def example_plan(
+    options: Options, params: PyTree, example_params: PyTree, example_args: tuple, names: list[str]
+) -> Plan:
+    """The blocks of the parameters `names`, on the example."""
     whole = _whole(params, example_params, "Build it with example_params=params.")
-    plan = options.plan(whole, example_args, list(real_params(params)))
+    plan = options.plan(whole, example_args, names)
     modes.check_marks(options.kind, plan.model.marks)
-    shapes = outline(options, plan)
-    if not shapes:
+    if not plan.layout.blocks and not plan.layout.diagonals:
         raise ValueError(
-            "None of this optimizer's parameters has curvature. Select with wrt at least one on "
-            "which a marked loss depends."
+            "None of this optimizer's parameters has curvature. Select with wrt, and do not "
+            "freeze, at least one on which a marked loss depends."
         )
-    return plan.layout, shapes
+    return plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +124,7 @@ class Source:
         estimate: Gives the statistics, averaged over the replicas, for a random key.
         ready: Whether they were handed over, and so cost nothing.
         loss: Gives the batch's loss after a step in the named parameters, if there is a batch.
+        plan: The model on that batch.
     """
 
     stacks: Stacks
@@ -119,6 +132,25 @@ class Source:
     estimate: Callable[[Array], Statistics]
     ready: bool
     loss: Callable[[Mapping[str, Array]], Array] | None
+    plan: Plan | None
+
+
+def batch_loss(options: Options, whole: PyTree, args: tuple) -> Callable[[Mapping], Array]:
+    """The function from a step in some named parameters to the loss, averaged over the replicas."""
+    axis_name = options.axis_name
+
+    @channels_last
+    def loss(step: Mapping[str, Array]) -> Array:
+        leaves = trees.named_leaves(whole)
+        leaves |= {k: (leaves[k] + x).astype(leaves[k].dtype) for k, x in step.items()}
+        moved = own_params(
+            jax.tree.unflatten(jax.tree.structure(whole), leaves.values()), axis_name
+        )
+        return replicas.pmean(
+            check_total(options.loss_fn(moved, *args), options.has_aux)[0], axis_name
+        )
+
+    return loss
 
 
 def source(
@@ -137,34 +169,23 @@ def source(
     if loss_args is None:
         if factors is None:
             raise ValueError(_NO_BATCH)
-        return _ready(factors, grads, None)
+        return _ready(factors, grads, None, None)
     args = check_args("loss_args", loss_args)
     whole = _whole(params, loss_params, "Call update(..., loss_params=params).")
-
-    @channels_last
-    def loss(step: Mapping[str, Array]) -> Array:
-        leaves = trees.named_leaves(whole)
-        leaves |= {k: (leaves[k] + x).astype(leaves[k].dtype) for k, x in step.items()}
-        moved = own_params(
-            jax.tree.unflatten(jax.tree.structure(whole), leaves.values()), axis_name
-        )
-        return replicas.pmean(
-            check_total(options.loss_fn(moved, *args), options.has_aux)[0], axis_name
-        )
-
-    if factors is not None:
-        return _ready(factors, grads, loss)
+    loss = batch_loss(options, whole, args)
     plan = options.plan(own_params(whole, axis_name), args, list(grads))
+    if factors is not None:
+        return _ready(factors, grads, loss, plan)
 
     @channels_last
     def estimate(key: Array) -> Statistics:
         return replicas.pmean(Passes(options, plan, key).statistics(), axis_name)
 
     shapes: Any = outline(options, plan)
-    return Source(Stacks(plan.layout, shapes, grads), shapes, estimate, False, loss)
+    return Source(Stacks(plan.layout, shapes, grads), shapes, estimate, False, loss, plan)
 
 
-def _ready(factors: Any, grads: Named, loss: Callable | None) -> Source:
+def _ready(factors: Any, grads: Named, loss: Callable | None, plan: Plan | None) -> Source:
     if not isinstance(factors, Factors):
         raise TypeError(
             f"factors is a {type(factors).__name__}. Pass the `factors` of what "
@@ -178,17 +199,26 @@ def _ready(factors: Any, grads: Named, loss: Callable | None) -> Source:
             "Estimate them with the optimizer's mask as wrt."
         )
     own = {name: factors.blocks[name] for name in (*(block.name for block in blocks), *diagonals)}
-    return Source(Stacks(Layout(blocks, diagonals), own, grads), own, lambda key: own, True, loss)
+    stacks = Stacks(Layout(blocks, diagonals), own, grads)
+    return Source(stacks, own, lambda key: own, True, loss, plan)
 
 
 def transformation(
-    init: Callable, step: Callable[..., tuple[Named, Any]]
+    init: Callable, step: Callable[..., tuple[Named, Any]], frozen: PyTree = None
 ) -> optax.GradientTransformationExtraArgs:
     """Puts optax's interface on `step(named grads, state, params, loss_args, factors, whole)`."""
 
     @trees.jit_arrays
-    def compiled(grads: PyTree, state: Any, params: PyTree, *given: Any) -> tuple[Named, Any]:
-        return step(floats(grads, params), state, params, *given)
+    def compiled(
+        real_step: Any, grads: PyTree, state: Any, params: PyTree, *given: Any
+    ) -> tuple[Named, Any]:
+        named = floats(grads, params, frozen_names(frozen, params))
+        if real_step is None:
+            return step(named, state, params, *given)
+        if np.ndim(real_step):
+            raise ValueError(f"real_step has shape {np.shape(real_step)}. Pass one boolean.")
+        idle = jax.tree.map(jnp.zeros_like, named), state
+        return lax.cond(real_step, lambda: step(named, state, params, *given), lambda: idle)
 
     def update(
         grads: PyTree,
@@ -198,10 +228,11 @@ def transformation(
         loss_args: tuple | None = None,
         factors: Any = None,
         loss_params: PyTree = None,
+        real_step: ArrayLike | None = None,
         **for_other_links: Any,
     ) -> tuple[PyTree, Any]:
         real = jax.tree.map(as_gradient, grads)
-        updates, state = compiled(real, state, params, loss_args, factors, loss_params)
+        updates, state = compiled(real_step, real, state, params, loss_args, factors, loss_params)
         return like(real, updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """Inverts damped factors: equal sizes in one batch, and each batch shared out among replicas."""
 
+import functools
 import math
 from collections import defaultdict
 
@@ -11,17 +12,30 @@ from jax import Array, lax
 from jaxcurv._core import linalg, replicas
 from jaxcurv._core.replicas import AxisName
 
+# From this width on, an inversion costs as much as several steps.
+WIDE = 256
+# An inverse that is off by less than this is within the noise of the factors' estimates.
+DRIFT = 0.25
+
 
 def shifted(factor: Array, shift: Array) -> Array:
-    """Each matrix plus `shift` times the identity, or plus its rounding error if that is more."""
-    # Rounding leaves a singular Gram matrix indefinite by a few units of its trace's last place.
-    floor = 4 * jnp.finfo(factor.dtype).eps * linalg.trace(factor) if factor.ndim == 3 else 0
-    shift = jnp.maximum(shift, floor).astype(factor.dtype)
-    return linalg.add(factor, jnp.broadcast_to(shift[:, None], factor.shape[:2]))
+    """Each matrix with `shift` added to its diagonal, or its rounding error where that is more."""
+    if factor.ndim == 3:
+        # Rounding leaves a singular Gram matrix indefinite by a few units in the last place of
+        # each entry. Cholesky's error is relative to each row's own scale too.
+        own = linalg.diagonal(factor)
+        scales = jnp.where(own > 0, factor.shape[2] * own, own.sum(1, keepdims=True) * (shift == 0))
+        shift = jnp.maximum(shift, linalg.ROUNDING * jnp.finfo(factor.dtype).eps * scales)
+    return linalg.add(factor, jnp.broadcast_to(shift.astype(factor.dtype), factor.shape[:2]))
 
 
-def invert(factors: list[Array], axis_name: AxisName) -> list[Array]:
-    """The inverses of stacks of positive definite matrices; NaN for any that is not."""
+def invert(
+    factors: list[Array], axis_name: AxisName, old: list[Array] | None = None
+) -> list[Array]:
+    """The inverses of stacks of positive definite matrices; NaN for any that is not.
+
+    Wide ones keep their `old` inverses, if there are any, until these have drifted.
+    """
     given, factors = factors, list(map(linalg.to_squares, factors))
     inverses = {i: linalg.ratio(1, x) for i, x in enumerate(factors) if x.ndim == 2}
     groups = defaultdict(list)
@@ -29,27 +43,49 @@ def invert(factors: list[Array], axis_name: AxisName) -> list[Array]:
         if x.ndim == 3:
             groups[x.shape[1], x.dtype.name].append(i)
     first = 0
-    for _, members in sorted(groups.items(), reverse=True):
-        batch, first = _share(jnp.concatenate([factors[i] for i in members]), first, axis_name)
+    for (size, _), members in sorted(groups.items(), reverse=True):
+        batch = jnp.concatenate([factors[i] for i in members])
+        renew = functools.partial(_share, batch, first, axis_name)
+        first += _workers(len(batch), replicas.replica_count(axis_name))[0]
+        if old is None or size < WIDE or any(linalg.is_blocked(given[i]) for i in members):
+            batch = renew()
+        else:
+            kept = jnp.concatenate([old[i] for i in members])
+            batch = lax.cond(_drift(batch, kept) < DRIFT, lambda x=kept: x, renew)
         ends = np.cumsum([len(factors[i]) for i in members])[:-1].tolist()
         inverses.update(zip(members, jnp.split(batch, ends), strict=True))
     return [linalg.from_squares(inverses[i], x) for i, x in enumerate(given)]
 
 
-def _share(batch: Array, first: int, axis_name: AxisName) -> tuple[Array, int]:
-    """Inverts `batch` on the replicas from number `first` on, and gives the next idle one."""
+def _drift(matrices: Array, inverses: Array) -> Array:
+    """How far the worst product's eigenvalues are from 1: a root mean square, from probes."""
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (1, matrices.shape[1], 4))
+    probes = jnp.zeros_like(matrices[:, :, :4]) + signs.astype(matrices.dtype)
+    times = functools.partial(linalg.einsum, "sij,sjk->sik")
+    left = times(inverses, times(matrices, probes)) - probes
+    right = times(matrices, times(inverses, probes)) - probes
+    return jnp.sqrt(abs(jnp.mean(left * right, (1, 2)))).max()
+
+
+def _workers(matrices: int, count: int) -> tuple[int, int]:
+    """How many of `count` replicas get work, and how many matrices each."""
+    each = math.ceil(matrices / count)
+    return math.ceil(matrices / each), each
+
+
+def _share(batch: Array, first: int, axis_name: AxisName) -> Array:
+    """Inverts `batch` on the replicas from number `first` on."""
     count = replicas.replica_count(axis_name)
     if count == 1:
-        return _cholesky_inverse(batch), first
-    each = math.ceil(len(batch) / count)
-    workers = math.ceil(len(batch) / each)
+        return _cholesky_inverse(batch)
+    workers, each = _workers(len(batch), count)
     turn = (replicas.replica_index(axis_name) - first) % count
     padded = jnp.pad(batch, [(0, workers * each - len(batch)), (0, 0), (0, 0)], mode="edge")
     own = lax.dynamic_slice_in_dim(padded, turn * each, each)
     own = lax.cond(turn < workers, _cholesky_inverse, jnp.zeros_like, own)
     zeros = replicas.vary(jnp.zeros_like(padded), axis_name)
     placed = lax.dynamic_update_slice_in_dim(zeros, own, turn * each, 0)
-    return lax.psum(placed[: len(batch)], replicas.axis_names(axis_name)), first + workers
+    return lax.psum(placed[: len(batch)], replicas.axis_names(axis_name))
 
 
 def _cholesky_inverse(matrices: Array) -> Array:

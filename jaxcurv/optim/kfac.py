@@ -1,6 +1,7 @@
 """K-FAC as optax gradient transformations."""
 
 from collections.abc import Callable
+from typing import Any
 
 import optax
 from jax.typing import ArrayLike
@@ -12,6 +13,7 @@ from jaxcurv.optim import inputs
 from jaxcurv.optim.assembly import Descent, KfacState, ScaleByKfacState, Scaling
 from jaxcurv.optim.curvature import Refresher
 from jaxcurv.optim.damping import Damping
+from jaxcurv.optim.momentum import Momentum
 from jaxcurv.optim.preconditioner import FactorInverses
 from jaxcurv.optim.running import RunningFactors
 from jaxcurv.optim.steps import StepControl
@@ -25,6 +27,14 @@ def _sizes(num_samples: int | None, max_factor_size: int | None) -> tuple[int, i
     samples = 1 if num_samples is None else num_samples
     cap = MAX_FACTOR_SIZE if max_factor_size is None else max_factor_size
     return samples, cap
+
+
+def _refresher(
+    damping: Any, decay: Any, statistics_period: Any, inverse_period: Any, axis_name: AxisName
+) -> Refresher:
+    inverses = FactorInverses(axis_name, lazy=damping is None and inverse_period is None)
+    parts = RunningFactors(decay, axis_name), Damping(damping), inverses
+    return Refresher(*parts, statistics_period, inverse_period)
 
 
 def scale_by_kfac(
@@ -55,17 +65,23 @@ def scale_by_kfac(
     Call `update(grads, state, params, loss_args=...)` with the arguments that follow `params` in
     `loss_fn`, or pass ready `factors=` from `fisher_estimator`. With `axis_name`, `grads` and
     `factors` must already be averaged over the replicas. If a gradient or a factor is not finite,
-    the update is zero, `state.skipped` goes up and the rest of the state stays as it was.
+    the update is zero, `state.skipped` goes up and the rest of the state stays as it was. Inside
+    `optax.MultiSteps`, pass `real_step=` too: where it is false, `update` does no work.
+
+    The method is that of Martens and Grosse (2015), "Optimizing neural networks with
+    Kronecker-factored approximate curvature".
 
     Args:
         loss_fn: `loss_fn(params, *args)`, a scalar that depends on at least one marked loss.
         example_args: Such `args`, for their structure. Later batches may differ in size and length.
         damping: A number or a schedule, shared between each block's factors. It takes effect when
-            they are next inverted. By default each block gets 5% of its mean eigenvalue.
+            they are next inverted. By default each block gets 15% of its mean eigenvalue, and
+            less on an input whose scale is far below the others'.
         decay: The weight that the running factors keep at each refresh.
         statistics_period: The steps between estimates of the factors. By default it grows from 1 to
             50, as the square root of the step count. Ready `factors` are always taken.
-        inverse_period: The steps between inversions; by default, every second estimate.
+        inverse_period: The steps between inversions. By default they follow every second estimate,
+            and leave out a wide factor that has hardly changed.
         example_params: All the parameters, where `optax.masked` or `optax.partition` hides some.
             Pass them to `update` as `loss_params=` too.
         seed: The seed of the random modes.
@@ -86,8 +102,7 @@ def scale_by_kfac(
     samples, cap = _sizes(num_samples, max_factor_size)
     shared = loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict
     options = Options(*shared, cap, block_size, experts)
-    parts = RunningFactors(decay, axis_name), Damping(damping), FactorInverses(axis_name)
-    refresher = Refresher(*parts, statistics_period, inverse_period)
+    refresher = _refresher(damping, decay, statistics_period, inverse_period, axis_name)
     scaling = Scaling(options, refresher, example_args, example_params, seed)
     return inputs.transformation(scaling.init, scaling.update)
 
@@ -104,6 +119,7 @@ def kfac(
     norm_constraint: optax.ScalarOrSchedule | None = None,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: PyTree = None,
+    frozen: PyTree = None,
     decay: ArrayLike = 0.8,
     statistics_period: int | None = None,
     inverse_period: int | None = None,
@@ -122,26 +138,30 @@ def kfac(
     block_size: int | None = None,
     experts: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """The K-FAC optimizer. Its updates go straight to `optax.apply_updates`.
+    """The K-FAC optimizer (Martens and Grosse, 2015). Its updates go to `optax.apply_updates`.
 
     A step is `-learning_rate · F⁻¹u`, where `u` is the gradient with Nesterov momentum. `update`
-    and the arguments that are not listed here are those of `scale_by_kfac`.
+    and the arguments that are not listed here are those of `scale_by_kfac`. Nothing needs tuning:
+    an option that is left out is chosen from what the optimizer measures.
 
     Args:
-        learning_rate: A number or a schedule. By default the optimizer takes the Newton step, or as
-            much of it as the two bounds below allow, and less while steps raise the loss.
+        learning_rate: A number or a schedule. By default steps start short, and grow to Newton's
+            while successive gradients agree, within the two bounds below.
         schedule: Multiplies each step and its learning rate. Pass one that falls from 1 to 0 if you
-            know the number of steps. It takes over from the chosen bounds' own decline, and while
-            steps are long, weight matrices then shrink a little to offset the noise that they add.
-        momentum: The decay of the sum of gradients; by default 0.8.
+            know the number of steps. Without it, chosen steps shorten as `1/√steps`. With it,
+            weight matrices shrink a little while steps are long, to offset the noise that they add.
+        momentum: The decay of the sum of gradients. By default it rises from 0.8 to 0.9.
         trust_radius: The most that a step may change a block, relative to the size of its weights.
-            By default it is 0.1, and falls as `1/√steps` if the learning rate is chosen too. With
-            a `learning_rate` it is 0.25 and shortens the step as a whole. `math.inf` turns it off.
+            By default it is `0.0025 √n` for a batch of `n` examples or tokens, and at most 0.25.
+            With a `learning_rate` it is 0.25, and shortens the step as a whole. `math.inf` turns
+            it off.
         norm_constraint: A bound `c` that scales a step by `min(1, √(c / (η² uᵀF⁻¹u)))`. By default
-            it is 1% of the first loss or 10% of the recent one, whichever is less, and falls as
-            `1/steps`. With a `learning_rate` there is none by default.
+            it is 0.3% of the first loss, and at most the recent one. With a `learning_rate` there
+            is none by default.
         weight_decay: Each step also takes `state.learning_rate · weight_decay · params` away.
         mask: The parameters that decay, as in `optax.adamw`.
+        frozen: The parameters that get no update, no state and no curvature: a tree of booleans, a
+            prefix of one, or a function of `params` that gives either.
 
     >>> import jax, jax.numpy as jnp, jaxcurv, optax
     >>> def loss_fn(w, x, y):
@@ -159,9 +179,10 @@ def kfac(
     samples, cap = _sizes(num_samples, max_factor_size)
     shared = loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict
     options = Options(*shared, cap, block_size, experts)
-    parts = RunningFactors(decay, axis_name), Damping(damping), FactorInverses(axis_name)
-    refresher = Refresher(*parts, statistics_period, inverse_period)
+    refresher = _refresher(damping, decay, statistics_period, inverse_period, axis_name)
     scaling = Scaling(options, refresher, example_args, example_params, seed)
-    control = StepControl(learning_rate, schedule, momentum, trust_radius, norm_constraint)
-    descent = Descent(scaling, control, weight_decay, mask)
-    return inputs.transformation(descent.init, descent.update)
+    control = StepControl(
+        learning_rate, schedule, Momentum(momentum), trust_radius, norm_constraint
+    )
+    descent = Descent(scaling, control, weight_decay, mask, frozen)
+    return inputs.transformation(descent.init, descent.update, frozen)

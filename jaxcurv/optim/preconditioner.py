@@ -17,9 +17,13 @@ Inverses = dict[str, Named]
 
 @dataclasses.dataclass(frozen=True)
 class FactorInverses:
-    """Inverts each factor with its share of the damping; replicas share out the work."""
+    """Inverts each factor with its share of the damping; replicas share out the work.
+
+    If `lazy`, wide factors are inverted only once they have drifted.
+    """
 
     axis_name: AxisName = None
+    lazy: bool = False
 
     def init(self, factors: dict[str, Kronecker]) -> Inverses:
         """Zeros, for factors of these shapes."""
@@ -27,20 +31,13 @@ class FactorInverses:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), fields)
 
     def refresh(
-        self, state: Inverses, factors: dict[str, Kronecker], dampings: Named, vectors: set[str]
+        self, state: Inverses, factors: dict[str, Kronecker], shifts: dict[str, Kronecker]
     ) -> Inverses:
-        """New inverses, or the old ones where a decomposition fails.
-
-        The stacks in `vectors` have no `A` of their own, so their `G` takes all the damping.
-        """
-        damped = {}
-        for name, block in factors.items():
-            on_a, on_g = linalg.split_damping(block.a, block.g, dampings[name])
-            if name in vectors:
-                on_a, on_g = jnp.zeros_like(on_a), jnp.zeros_like(on_g) + dampings[name]
-            damped[name] = Kronecker(shifted(block.a, on_a), shifted(block.g, on_g))
+        """The inverses of `factors` with `shifts` on their diagonals, or else the old ones."""
+        damped = jax.tree.map(shifted, factors, shifts)
         leaves, structure = jax.tree.flatten(damped)
-        inverses = jax.tree.unflatten(structure, invert(leaves, self.axis_name))
+        old = jax.tree.leaves({k: Kronecker(**x) for k, x in state.items()}) if self.lazy else None
+        inverses = jax.tree.unflatten(structure, invert(leaves, self.axis_name, old))
         return {name: _where_sound(x, state[name]) for name, x in inverses.items()}
 
     def apply(self, state: Inverses, v: Named) -> Named:

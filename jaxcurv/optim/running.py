@@ -1,7 +1,6 @@
 """The running factors: a debiased average of the batches' statistics."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,11 +22,6 @@ class Average(NamedTuple):
     weight: Array
 
 
-def finite(arrays: Iterable[Array]) -> Array:
-    """Whether no NaN or infinity is in these arrays, or in their sum."""
-    return jnp.isfinite(sum(x.sum() for x in arrays))
-
-
 @dataclasses.dataclass(frozen=True)
 class RunningFactors:
     """Averages batches, keeping `decay` of the old weight at each."""
@@ -44,22 +38,24 @@ class RunningFactors:
         return Average(zeros, jnp.zeros((), dtype))
 
     def update(
-        self, state: Average, batch: Statistics, sound: Array
+        self, state: Average, batch: Statistics, slope: Array
     ) -> tuple[Average, Array, Array]:
-        """The new average, whether `batch` is `sound` and finite, and whether it was taken in.
+        """The new average, whether `batch` and its gradient are finite, and whether it was taken.
 
-        A batch without curvature, such as one that is all padding, is not.
+        `slope` is the gradient's length. A batch without curvature, such as one that is all
+        padding, is left out; unless it has a gradient, and there is no curvature to lose.
         """
         # Inputs are kept as totals over the replicas, so that a run can resume on another number.
         times = replicas.replica_count(self.axis_name)
         batch = sums.map_part(lambda x: times * x, sums.of_inputs, batch)
         inputs, curvature = (_total(part(batch)) for part in (sums.of_inputs, sums.of_cotangents))
         # Reading the weight makes the flag vary over replicas just as the state does.
-        sound &= jnp.isfinite(inputs + curvature) & (state.weight >= 0)
+        sound = jnp.isfinite(inputs + curvature + slope) & (state.weight >= 0)
         # Dividing by the sum of the weights leaves no bias toward the zeros that it starts from.
         weight = self.decay * state.weight + 1
         mean = jax.tree.map(lambda x, y: x + (y - x) / weight, state.statistics, batch)
-        taken = sound & (curvature > 0)
+        flat = (slope > 0) & (_total(sums.of_cotangents(state.statistics)) == 0)
+        taken = sound & ((curvature > 0) | flat)
         return keep_unless(taken, Average(mean, weight), state), sound, taken
 
 

@@ -8,7 +8,7 @@ whose `A` is 1 and whose `G` is its diagonal, or zero if it has no curvature.
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ class Stack:
     """Blocks with the same shapes.
 
     Attributes:
-        kind: "matrix"; "table", whose `A` is diagonal; or "vector", which is no Kronecker block.
+        kind: "matrix"; "table", whose `A` is a diagonal; or "vector", which is no Kronecker block.
         width: The length of the last axis of each member.
         members: The blocks, in the order of their names.
     """
@@ -37,6 +37,19 @@ class Stack:
     kind: str
     width: int
     members: tuple[Place, ...]
+
+    def _each(self, values: list) -> np.ndarray:
+        """Each member's value, once for each of its matrices."""
+        return np.repeat(values, [place.weight.shape[0] for place in self.members])
+
+    @property
+    def biased(self) -> np.ndarray:
+        """For each matrix, whether its last row is a bias."""
+        return self._each([place.bias is not None for place in self.members])
+
+    def among(self, names: Collection[str]) -> np.ndarray:
+        """For each matrix, whether its weight is one of `names`, in shape `(stack, 1, 1)`."""
+        return self._each([place.weight.name in names for place in self.members])[:, None, None]
 
 
 class Stacks:
@@ -105,6 +118,17 @@ class Stacks:
             return Kronecker.load(jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
 
         return {name: of_stack(stack) for name, stack in self.stacks.items()}
+
+    def rows(self, statistics: Statistics, most: float = math.inf) -> Named:
+        """Each matrix's rows in a batch, from 1 to `most`, in shape `(stack, 1, 1)`."""
+        rows = {
+            name: jnp.concatenate([sums.terms(statistics[x.name])[0].rows for x in stack.members])
+            for name, stack in self.stacks.items()
+            if stack.kind != "vector"
+        }
+        # Vectors count no rows, and take those of the busiest matrix.
+        busiest = jnp.concatenate(list(rows.values()) or [jnp.ones(1) * most]).max(keepdims=True)
+        return {k: jnp.clip(rows.get(k, busiest), 1, most)[:, None, None] for k in self.stacks}
 
 
 def inner(x: Named, y: Named) -> Array:

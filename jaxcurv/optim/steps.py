@@ -8,166 +8,159 @@ region, relative to the size of its weights.
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcurv._core import checks, linalg
-from jaxcurv._matrices.sums import Statistics
-from jaxcurv.optim.stacks import Named, Stack, Stacks, inner
+from jaxcurv.optim import momentum
+from jaxcurv.optim.damping import DECADE
+from jaxcurv.optim.feedback import Feedback
+from jaxcurv.optim.momentum import Momentum
+from jaxcurv.optim.roles import Roles
+from jaxcurv.optim.stacks import Named, Stack, Stacks
 
-MOMENTUM = 0.8
-# The chosen norm constraint, as a share of the loss, and the chosen trust radius.
-LOSS_SHARE = 0.01
-RADIUS = 0.1
-# The radius where no norm constraint is known to back it.
-CAUTIOUS_RADIUS = 0.05
-# The radius with a given learning rate, where it is only to catch runaway steps.
+# The chosen norm constraint, as a share of the first loss. It never exceeds the recent loss.
+LOSS_SHARE = 0.003
+# The chosen trust radius for a batch of one. A batch of `n` has `1/√n` of the noise.
+RADIUS = 0.0025
+# The largest chosen radius, and that with a given learning rate, where it catches runaway steps.
 WIDE_RADIUS = 0.25
-# After about this many steps, both bounds shorten the step as `1/√count`, to average out noise.
-SETTLING = 200
-# A schedule does that instead: the norm constraint stays, and the radius keeps this share.
-SCHEDULED_RADIUS = 0.6
-# Noisy steps that stay long inflate the weights by their squared length, until units saturate.
-# A block shrinks by this many times its step's squared relative length, which offsets that.
+# A block's size follows its weights once they have grown this much. If it did so from the start,
+# noise would inflate the weights, and the steps with them.
+GROWN = 4
+# Scales and shifts repeat what the matrix next to them can do, so they count as this much smaller.
+VECTOR_SIZE = 0.1
+# Under a schedule, noisy steps stay long and inflate the weights until units saturate. A block
+# shrinks by this many times its step's squared relative length, which offsets that.
 DEFLATION = 0.25
+# Where gradients agree, steps outgrow the usual radius; but not this one, beyond which the model
+# is no longer near its linearisation.
+LINEAR_RADIUS = 0.06
 
 
-class Feedback(NamedTuple):
-    """What measured steps have shown.
+class Proposal(NamedTuple):
+    """The stacked direction `F⁻¹u`, each matrix's share of `uᵀF⁻¹u`, and its rows in a batch."""
 
-    Attributes:
-        first_loss: The magnitude of the loss at the start; zero until it is measured.
-        recent_loss: Its magnitude lately, which one easy batch lowers only so far.
-        gain: The share of a full step that is taken. It falls while steps raise their batch's loss.
-    """
-
-    first_loss: Array
-    recent_loss: Array
-    gain: Array
+    direction: Named
+    sizes: Named
+    rows: Named
 
 
 @dataclasses.dataclass(frozen=True)
 class StepControl:
-    """From gradients to a step; `kfac` explains each field."""
+    """From a direction to a step; `kfac` explains each field."""
 
     learning_rate: Any
     schedule: Any
-    momentum: Any
+    momentum: Momentum
     trust_radius: Any
     norm_constraint: Any
 
     def __post_init__(self) -> None:
         checks.check("learning_rate", self.learning_rate, checks.NON_NEGATIVE, schedule=True)
         checks.check("schedule", self.schedule, checks.NON_NEGATIVE, schedule=True)
-        checks.check("momentum", self.momentum, checks.FRACTION)
         checks.check("trust_radius", self.trust_radius, checks.LIMIT, schedule=True)
         checks.check("norm_constraint", self.norm_constraint, checks.LIMIT, schedule=True)
 
-    @property
-    def beta(self) -> Any:
-        return MOMENTUM if self.momentum is None else self.momentum * jnp.float32(1)
+    def _share(self, count: Array) -> Array:
+        return jnp.asarray(1 if self.schedule is None else checks.at_step(self.schedule, count))
 
-    def smooth(self, count: Array, total: Named, grads: Named) -> tuple[Named, Named]:
-        """The new sum of gradients, and Nesterov's look ahead from it."""
-        beta = self.beta
-        total = {name: beta * total[name] + x for name, x in grads.items()}
-        # With this share, the first step is that of the gradient itself.
-        share = (1 - beta ** (count + 1.0)) / (1 - beta ** (count + 2.0))
-        return total, {k: (share * (beta * total[k] + x)).astype(x.dtype) for k, x in grads.items()}
+    def _decline(self, count: Array) -> Any:
+        """With no schedule, steps shorten as `1/√count` to average out noise."""
+        start = momentum.MEMORY[0]
+        return start / jnp.sqrt(start**2 + count) if self.schedule is None else 1
+
+    def adapt(self, old: Feedback, count: Array, signal: Array) -> Feedback:
+        """The feedback after a step with this much `signal`."""
+        # At this gain the learning rate is 1, which is the most that momentum leaves stable.
+        most = 1 / ((1 - self.momentum.beta(count)) * self._decline(count))
+        return old.after_signal(signal, self._share(count), most)
+
+    def need(self, count: Array, feedback: Feedback) -> Array:
+        """The share of the usual damping to take.
+
+        Damping holds back noise. There is less of that as a fit becomes exact, and where gradients
+        agree although steps are longer than Newton's.
+        """
+        left = linalg.ratio(DECADE * feedback.recent_loss, feedback.first_loss, 1.0)
+        reach = feedback.gain * self._decline(count) if self.learning_rate is None else 1
+        return jnp.minimum(left, 1) / jnp.maximum(reach, 1) ** 2
 
     def step(
         self,
         stacks: Stacks,
-        direction: Named,
-        size: Array,
+        roles: Roles,
+        proposal: Proposal,
         weights: Named,
         count: Array,
         feedback: Feedback,
     ) -> tuple[Named, Array]:
-        """The stacked step and its learning rate, for the `direction` `F⁻¹u` of `size` `uᵀF⁻¹u`."""
-        rate, *limits = self._bounds(size, count, feedback)
-        steps = self._shorten(stacks, direction, stacks.gather(weights), *limits)
-        share = jnp.asarray(1 if self.schedule is None else checks.at_step(self.schedule, count))
-        return {name: share.astype(x.dtype) * x for name, x in steps.items()}, share * rate
+        """The stacked step and its learning rate, for `weights` by parameter."""
+        reach, share = feedback.gain * self._decline(count), self._share(count)
+        rate, allowed = self._rates(proposal, count, feedback, reach)
+        weights, steps, rates, sizes = stacks.gather(weights), {}, {}, {}
+        for name, x in proposal.direction.items():
+            stack, rows = stacks.stacks[name], proposal.rows[name]
+            sizes[name] = jnp.maximum(self._unit(stack, roles, x), _norm(weights[name]) / GROWN)
+            longest = self._radius(count, reach, rows) * sizes[name]
+            limit = linalg.ratio(longest, _norm(x), jnp.inf)
+            if self.learning_rate is None and self.trust_radius is None:
+                # A linear block needs no trust region. It may promise no more than the first loss,
+                # which stops a leap where a saturated loss has lost its curvature.
+                promise = (1 - self.momentum.beta(count)) * proposal.sizes[name]
+                free = stack.among(roles.linear) & (feedback.first_loss > 0)
+                limit = jnp.where(free, linalg.ratio(feedback.first_loss, promise, jnp.inf), limit)
+            steps[name], rates[name] = x, jnp.minimum(allowed, limit)
+        if self.learning_rate is not None:
+            rates = dict.fromkeys(rates, jnp.concatenate(list(rates.values())).min())
+        deflate = self.schedule is not None and self.learning_rate is self.trust_radius is None
+        for name, x in steps.items():
+            steps[name] = (-share * rates[name]).astype(x.dtype) * x
+            if deflate and stacks.stacks[name].kind != "vector":
+                length = rates[name] * _norm(x) / sizes[name]
+                shrink = jnp.where(
+                    stacks.stacks[name].among(roles.linear), 0, DEFLATION * length**2
+                )
+                steps[name] -= (share * shrink).astype(x.dtype) * weights[name]
+        return steps, share * rate
 
-    def _bounds(self, size: Array, count: Array, feedback: Feedback) -> tuple[Any, Any, Any]:
-        """The learning rate, what the norm constraint leaves of it, and the trust radius."""
-        bound: Any
-        radius: Any
+    def _rates(
+        self, proposal: Proposal, count: Array, feedback: Feedback, reach: Array
+    ) -> tuple[Any, Array]:
+        """The learning rate to report, and what the norm constraint leaves of it."""
+        bound: Any = jnp.inf
         if self.learning_rate is None:
             # Momentum multiplies a steady gradient by `1 / (1 - β)`, so this is the Newton step.
-            rate = feedback.gain * (1 - self.beta)
-            settled = reach = (1 + count / SETTLING) ** -0.5
-            if self.schedule is not None:
-                settled, reach = jnp.ones_like(settled), jnp.maximum(reach, SCHEDULED_RADIUS)
-            # Once the loss has fallen tenfold, the bound follows it, or steps would undo the fit.
-            scale = jnp.minimum(feedback.first_loss, 10 * feedback.recent_loss)
-            known = scale > 0
-            bound = jnp.where(known, LOSS_SHARE * scale * (feedback.gain * settled) ** 2, jnp.inf)
-            radius = jnp.where(known, RADIUS, CAUTIOUS_RADIUS) * feedback.gain * reach
+            rate = reach * (1 - self.momentum.beta(count))
+            scale = jnp.minimum(LOSS_SHARE * feedback.first_loss, feedback.recent_loss)
+            bound = jnp.where(scale > 0, scale * reach**2, bound)
         else:
-            rate, bound, radius = checks.at_step(self.learning_rate, count), jnp.inf, WIDE_RADIUS
+            rate = checks.at_step(self.learning_rate, count)
         if self.norm_constraint is not None:
             bound = checks.at_step(self.norm_constraint, count)
-        if self.trust_radius is not None:
-            radius = checks.at_step(self.trust_radius, count)
+        size = jnp.asarray(sum(x.sum() for x in proposal.sizes.values()))
         allowed = jnp.minimum(rate, jnp.sqrt(linalg.ratio(bound, size, jnp.inf)))
-        return allowed if self.learning_rate is None else rate, allowed, radius
+        return allowed if self.learning_rate is None else rate, allowed
 
-    def _shorten(
-        self, stacks: Stacks, direction: Named, weights: Named, rate: Array, radius: Array
-    ) -> Named:
-        """`-rate · direction`, shortened to fit the trust regions; all three are stacked."""
-        rates, sizes = {}, {}
-        for name, x in direction.items():
-            # A size that followed the weights from the start would let noise inflate them.
-            sizes[name] = jnp.maximum(self._unit(stacks.stacks[name], x), _norm(weights[name]) / 4)
-            rates[name] = jnp.minimum(rate, linalg.ratio(radius * sizes[name], _norm(x), jnp.inf))
+    def _radius(self, count: Array, reach: Array, rows: Array) -> Any:
+        if self.trust_radius is not None:
+            return checks.at_step(self.trust_radius, count)
         if self.learning_rate is not None:
-            least = jnp.concatenate(list(rates.values())).min()
-            rates = dict.fromkeys(rates, least)
-        steps = {name: -rates[name].astype(x.dtype) * x for name, x in direction.items()}
-        if self.schedule is not None and self.learning_rate is None and self.trust_radius is None:
-            for name in (name for name, x in stacks.stacks.items() if x.kind != "vector"):
-                length = rates[name] * _norm(direction[name]) / sizes[name]
-                steps[name] -= (DEFLATION * length**2 * weights[name]).astype(steps[name].dtype)
-        return steps
+            return WIDE_RADIUS
+        usual = jnp.minimum(RADIUS * jnp.sqrt(rows), WIDE_RADIUS)
+        return jnp.minimum(usual * reach, jnp.maximum(usual, LINEAR_RADIUS))
 
-    def _unit(self, stack: Stack, matrices: Array) -> float:
+    def _unit(self, stack: Stack, roles: Roles, matrices: Array) -> Any:
         """The size of new weights. The usual initialisations give a matrix columns of length 1."""
+        columns = math.sqrt(stack.width)
         if stack.kind == "table":
-            return 2 * math.sqrt(matrices.shape[1])
-        # Scales and shifts repeat what the matrix next to them can do, and their steps add to its.
+            # A table is used a row at a time, so its rows count, and not its columns.
+            return jnp.where(stack.among(roles.tables), 2 * math.sqrt(matrices.shape[1]), columns)
         held_back = stack.kind == "vector" and self.learning_rate is None
-        return math.sqrt(stack.width) * (0.1 if held_back else 1)
-
-    def measure(
-        self, loss: Callable[[Named], Array], step: Named, predicted: Array, old: Feedback
-    ) -> tuple[Array, Feedback]:
-        """The reduction ratio of `step` on this batch, and what follows from it."""
-        before, after = lax.map(
-            lambda t: loss(jax.tree.map(lambda x: t.astype(x.dtype) * x, step)), jnp.arange(2)
-        ).astype(predicted.dtype)
-        # A loss that can be negative may start near zero, so the scale can grow; but not by much
-        # for one odd batch.
-        scale = jnp.clip(abs(before), old.first_loss, 1.5 * old.first_loss)
-        scale = jnp.where(old.first_loss > 0, scale, abs(before))
-        ratio = (before - after) / abs(predicted)
-        # A slight rise says nothing where the gradients come from more than this batch.
-        gain = jnp.clip(old.gain * jnp.where(ratio < -0.25, 0.7, 1.25), 1e-3, 1)
-        return ratio, Feedback(scale, jnp.maximum(abs(before), old.recent_loss / 4), gain)
+        return columns * (VECTOR_SIZE if held_back else 1)
 
 
-def predicted_change(stacks: Stacks, statistics: Statistics, grads: Named, step: Named) -> Array:
-    """`gᵀΔ + ΔᵀFΔ / 2` for the step `Δ`."""
-    grads, step = stacks.gather(grads), stacks.gather(step)
-    bent = {name: x.multiply(step[name]) for name, x in stacks.factors(statistics).items()}
-    return inner(step, {name: grads[name] + x / 2 for name, x in bent.items()})
-
-
-def _norm(matrices: Array) -> Array:
-    return jnp.sqrt(jnp.sum(matrices**2, (1, 2), keepdims=True))
+def _norm(matrices: Array, axes: int | tuple[int, ...] = (1, 2)) -> Array:
+    return jnp.sqrt(jnp.sum(matrices**2, axes, keepdims=True))

@@ -1,0 +1,70 @@
+"""What the step rule needs to know of the model, read off its trace."""
+
+import dataclasses
+import math
+
+from jaxcurv._layers.plan import Plan
+from jaxcurv._tracing.graph import Node, lengths, needed
+from jaxcurv._tracing.model import Model
+
+_REARRANGING = {
+    *("reshape", "transpose", "squeeze", "slice", "broadcast_in_dim", "convert_element_type"),
+    *("copy", "sharding_constraint", "reshard", "pvary"),
+}
+_SUMMING = {"add", "add_any", "sub", "neg", "reduce_sum", "concatenate", "select_n"}
+_PRODUCTS = {"mul", "div", "dot_general", "conv_general_dilated"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    """Which parameters get a trust region of another kind, and how large a batch is.
+
+    Attributes:
+        tables: The parameters whose rows are looked up.
+        linear: Those in which the marked outputs are affine, such as an output layer's.
+        terms: The number of marked losses in this replica's batch, padding included.
+    """
+
+    tables: frozenset[str]
+    linear: frozenset[str]
+    terms: int
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Roles":
+        tables = (
+            place.weight.name
+            for place, terms in plan.kronecker.items()
+            if any(use.tap.lookup for use in terms.direct)
+        )
+        ops = [mark.op for mark in plan.model.marks]
+        terms = sum(math.prod(lengths(op.scans)) * op.outputs[0].size for op in ops)
+        return cls(frozenset(tables), _linear(plan.model), terms)
+
+
+def _linear(model: Model) -> frozenset[str]:
+    """Walks back from the marked outputs. Whatever feeds any other operation is not linear."""
+    params = set(model.params.values())
+
+    def is_weight(node: Node) -> bool:
+        while node.op is not None and node.op.name in _REARRANGING:
+            node = node.op.inputs[0]
+        return node in params
+
+    pending, reached, others = [mark.emit.inputs[0] for mark in model.marks], set(), []
+    while pending:
+        node = pending.pop()
+        if node in reached:
+            continue
+        reached.add(node)
+        if node.op is not None and node.op.name in _REARRANGING | _SUMMING:
+            pending += node.op.inputs
+        elif node.op is not None and node.op.name in _PRODUCTS:
+            x, y = node.op.inputs
+            for own, other in [(x, y)] if node.op.name == "div" else [(x, y), (y, x)]:
+                if (is_weight(own) and not is_weight(other)) or not params & needed([other]):
+                    pending.append(own)
+            others += [x for x in node.op.inputs if x not in pending]
+        elif node not in params:
+            others.append(node)
+    linear = reached - needed(others)
+    return frozenset(name for name, node in model.params.items() if node in linear)
