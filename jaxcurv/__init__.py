@@ -18,6 +18,7 @@ from jaxcurv.batch_norm.precise import update_bn_stats
 from jaxcurv.losses import identity_loss
 from jaxcurv.optim.accumulate import accumulate_gradients
 from jaxcurv.optim.kfac import kfac, scale_by_kfac
+from jaxcurv.optim.natural_gradient import NaturalGradientState, natural_gradient
 
 __all__ = [
     "Dataset",
@@ -25,6 +26,7 @@ __all__ = [
     "Factors",
     "Jacobian",
     "Lop",
+    "NaturalGradientState",
     "Operator",
     "Posterior",
     "Prediction",
@@ -46,6 +48,7 @@ __all__ = [
     "kfac",
     "laplace",
     "losses",
+    "natural_gradient",
     "plot",
     "scale_by_kfac",
     "self_influence",

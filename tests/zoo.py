@@ -1,7 +1,7 @@
 """Tiny learnable models, as their frameworks' users write them.
 
 Each entry of `ZOO` gives `(loss_fn, params, args)`, where `loss_fn(params, *args)` is a scalar and
-every one of `args` has the examples on its leading axis.
+every one of `args` has the examples on its leading axis. `loss_fn.apply(params, x)` is the model.
 """
 
 import functools
@@ -33,7 +33,11 @@ def _tokens():
 
 
 def _classifier(apply, params, args):
-    return lambda params, x, y: cross_entropy(apply(params, x), y).mean(), params, args
+    def loss_fn(params, x, y):
+        return cross_entropy(apply(params, x), y).mean()
+
+    loss_fn.apply = apply
+    return loss_fn, params, args
 
 
 def _linen(model, args):
@@ -108,9 +112,9 @@ def gru():
 class LSTM(nn.Module):
     @nn.compact
     def __call__(self, tokens):
-        return nn.Dense(VOCABULARY)(
-            nn.RNN(nn.OptimizedLSTMCell(12))(nn.Embed(VOCABULARY, 8)(tokens))
-        )
+        x = nn.Embed(VOCABULARY, 8)(tokens)
+        start = (np.zeros((len(x), 12), x.dtype),) * 2
+        return nn.Dense(VOCABULARY)(nn.RNN(nn.OptimizedLSTMCell(12))(x, initial_carry=start))
 
 
 class TransformerLayer(nn.Module):

@@ -115,14 +115,18 @@ class Gradients:
     def kernel(self, other: "Gradients") -> Array:
         """`R Sᵀ` for the rows `S` of `other`: `(n, k, m, l)`."""
         sides = [self] if other is self else [self, other]
-        weights = [{place.weight: x for place, x in side._blocks()} for side in sides]
-        unlike = {region.name for region in weights[0].keys() ^ weights[-1].keys()}
-        factored = [region for region in weights[0] if region.name not in unlike]
-        parts = []
-        for region in factored:
-            outers = [own[region].columns(0, region.shape[1]) for own in weights]
-            parts.append(outers[0].kernel(outers[-1]))
-        rest = set.intersection(*(side._reached() for side in sides)) - {x.name for x in factored}
+        blocks = [{place.regions: x for place, x in side._blocks()} for side in sides]
+        if blocks[0].keys() != blocks[-1].keys():
+            # Two functions may share a weight and not its bias, as a network and its derivative do.
+            blocks = [
+                {regions[:1]: x.columns(0, regions[0].shape[1]) for regions, x in own.items()}
+                for own in blocks
+            ]
+        unlike = {regions[0].name for regions in blocks[0].keys() ^ blocks[-1].keys()}
+        alike = [regions for regions in blocks[0] if regions[0].name not in unlike]
+        parts = [blocks[0][regions].kernel(blocks[-1][regions]) for regions in alike]
+        done = {region.name for regions in alike for region in regions}
+        rest = set.intersection(*(side._reached() for side in sides)) - done
         if rest:
             flat = [side.flat(rest) for side in sides]
             parts.append(products(flat[0], flat[-1]).reshape(*self.size, *other.size))
@@ -220,6 +224,7 @@ class RowSource:
     Attributes:
         count: The passes `k`, which `options.mode` decides.
         slow: The parameters that take the slow way.
+        root_weight: `√w` for each element of the loss.
     """
 
     def __init__(
@@ -235,12 +240,12 @@ class RowSource:
         self.plan = _exact_plan(self.model, names)
         self.passes = Passes(dataclasses.replace(options, rows="all"), self.plan, key, True)
         self.count, self.slow = self.passes.count, self.plan.probed
+        self.root_weight = modes.root_weight(self.passes.weights[0])
 
     def seed(self, index: Any) -> Array:
         """The cotangent `√w · s` of the mark's outputs in one pass."""
         share = 1 / math.sqrt(self.count) if self.passes.mode.random else 1
-        root = share * modes.root_weight(self.passes.weights[0])
-        return modes.weigh(root, self.passes.directions(index)[0])
+        return modes.weigh(share * self.root_weight, self.passes.directions(index)[0])
 
     def rows(self, which: Array | None = None) -> Gradients:
         """The rows of the passes numbered `which`, by default all."""
@@ -280,6 +285,14 @@ class RowSource:
         live = self.model.live
         ops = [op for op in walk(self.model.program.ops) if op in live and op.outputs]
         return 4 * max(math.prod(lengths(op.scans)) * op.outputs[0].size for op in ops)
+
+    @property
+    def held(self) -> int:
+        """About how many numbers `rows()` gives."""
+        taps = [x.tap for terms in self.plan.kronecker.values() for term in terms for x in term]
+        sizes = [math.prod(lengths(tap.op.scans)) * tap.op.outputs[0].size for tap in taps]
+        dense = sum(math.prod(self.shapes[name]) for name in (*self.slow, *self.plan.elementwise))
+        return self.count * (sum(sizes) + self.mark.examples * dense)
 
     def _caught(self, index: Any) -> tuple[list, tuple[list, dict[str, Array]]]:
         """One pass's inputs and cotangents of each block, and its rows of the other parameters."""

@@ -34,6 +34,16 @@ def map_in_pieces(f: Callable, xs: Any, numbers: int) -> Any:
     )
 
 
+def sum_in_pieces(f: Callable[[Any, int], Array], count: int, numbers: int) -> Array:
+    """The sum of `f(start, size)` over pieces of `count` items, which hold `numbers` each."""
+    size = min(max(PIECE // numbers, 1), count)
+    first = count % size or size
+    if first == count:
+        return f(0, count)
+    starts = jnp.arange(first, count, size, dtype=jnp.int32)
+    return lax.scan(lambda x, start: (x + f(start, size), None), f(0, first), starts)[0]
+
+
 def total(parts: Iterable[Array]) -> Array:
     """The sum of one or more arrays."""
     return functools.reduce(jnp.add, parts)
@@ -77,6 +87,9 @@ def _matrices(left: Array, right: Array, inputs: int, outputs: int) -> Array:
         return jax.vmap(jax.vmap(table, 2, 1))(left, right)
     if left.shape[2] == 1:
         return left[:, :, 0, :, :, None] * right[:, :, 0, :, None]
+    if inputs > outputs:
+        # A CPU copies the first operand to transpose it, so that should be the narrower one.
+        return _matrices(right, left, outputs, inputs).swapaxes(-1, -2)
     return einsum("nkrsi,nkrso->nksio", left, right)
 
 
@@ -164,6 +177,9 @@ class Outer:
     def squared_norms(self) -> Array:
         """Each gradient's squared length: `(n, k)`."""
         stack, inputs, outputs = self.shape
+        if self.rows == 1:
+            lengths = (1 if _is_lookup(x) else jnp.sum(x**2, (2, 4)) for x in self.terms[0])
+            return jnp.sum(math.prod(lengths), 2)
         width = sum(x.shape[-1] for x in self.terms[0])
         if self.rows * width >= inputs * outputs:
             numbers = self.passes * math.prod(self.shape)
@@ -183,7 +199,7 @@ class Outer:
         (stack, inputs, outputs), passes = self.shape, self.passes * other.passes
         # Besides the products, each pair of rows costs an entrywise product and a sum.
         width = sum(x.shape[-1] * x.shape[1] * other.passes / self.passes for x in self.terms[0])
-        by_rows = self.rows * other.rows * (width + 32 * passes)
+        by_rows = self.rows * other.rows * (width + 128 * passes)
         if by_rows < passes * inputs * outputs * (0.6 if other is self else 1):
             numbers = stack * passes * self.rows * other.rows * other.examples
             return map_in_pieces(lambda x: x._pairwise(other), self, numbers)
@@ -196,11 +212,7 @@ class Outer:
             return products(x, x if other is self else flat(other.columns(start, size)))
 
         count = max(x.examples * x.passes for x in (self, other))
-        size = min(max(PIECE // (count * stack * outputs), 1), inputs)
-        result = part(0, inputs % size or size)
-        if size < inputs:
-            starts = jnp.arange(inputs % size or size, inputs, size, dtype=jnp.int32)
-            result = lax.scan(lambda x, start: (x + part(start, size), None), result, starts)[0]
+        result = sum_in_pieces(part, inputs, count * stack * outputs)
         return result.reshape(self.examples, self.passes, other.examples, other.passes)
 
     def dot(self, matrices: Array) -> Array:

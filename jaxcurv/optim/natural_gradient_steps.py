@@ -1,0 +1,144 @@
+"""How `natural_gradient` chooses its damping and its step, for two kinds of loss.
+
+An ordinary loss can be evaluated along the direction, so its steps are searched for and its damping
+follows Levenberg and Marquardt. A score function's value does not change with the parameters, so
+its steps are bounded in the Fisher metric, and shortened while each undoes the last.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcurv._core import checks, linalg
+
+# The first damping, as a share of the matrix's trace.
+FIRST_DAMPING = 1e-4
+# The shares of the full step that are tried, and what each does to the damping if it is the best.
+SHARES, DAMPING_FACTORS = (0.0, 1.0, 0.5, 0.25, 0.1), (4.0, 0.5, 1.0, 2.0, 4.0)
+# What the gain is multiplied by when the last step proves to help on the next batch, or to harm.
+HELPED, HARMED = 1.08, 0.88
+LEAST_GAIN = 0.01
+# As the gain falls, the least damping rises to this multiple of what a step promises.
+CAUTION = 1.0
+
+# For scores: the damping, and the bound on a step's squared length, for each unit of weight.
+SCORE_DAMPING, SCORE_BOUND = 3e-3, 0.03
+# By how much the logarithm of the rate follows the cosine between successive directions.
+AGILITY = 0.1
+
+
+class Direction(NamedTuple):
+    """What is known of the new direction `φ`, the last step's direction `ψ` and the gradient `g`.
+
+    Attributes:
+        slope: `gᵀφ`.
+        size: `φᵀ(G + λI)φ`.
+        last_slope: `gᵀψ`, which is negative if the last step went too far for this batch.
+        last_size: `ψᵀ(G + λI)ψ`.
+    """
+
+    slope: Array
+    size: Array
+    last_slope: Array
+    last_size: Array
+
+
+class Choice(NamedTuple):
+    """The step is `-rate · φ`, and `kept · φ` the next momentum. The rest is the rule's state."""
+
+    rate: Array
+    kept: Array
+    damping: Array
+    gain: Array
+    finite: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The user's choices at one step; `None` leaves one to the rule."""
+
+    learning_rate: Any
+    schedule: Any
+    damping: Any
+    norm_constraint: Any
+
+    def __post_init__(self) -> None:
+        for name in ("learning_rate", "schedule", "damping"):
+            checks.check(name, getattr(self, name), checks.NON_NEGATIVE, schedule=True)
+        checks.check("norm_constraint", self.norm_constraint, checks.LIMIT, schedule=True)
+
+    def at(self, name: str, count: Array, default: Any) -> Any:
+        value = getattr(self, name)
+        return default if value is None else checks.at_step(value, count)
+
+
+def _longest(bound: Any, size: Array) -> Array:
+    return jnp.sqrt(linalg.ratio(bound, size, jnp.inf))
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """The rule for ordinary losses. `loss(a, b)` is the batch's loss after the step `bψ - aφ`."""
+
+    settings: Settings
+    count: Array
+
+    def damping(self, last: Array, magnitude: Array) -> Array:
+        return jnp.where(last > 0, last, FIRST_DAMPING * magnitude)
+
+    def choose(
+        self, found: Direction, damping: Array, gain: Array, loss: Callable[[Array, Array], Array]
+    ) -> Choice:
+        settings, count, one = self.settings, self.count, jnp.ones_like(damping)
+        share = settings.at("schedule", count, 1)
+        gain = jnp.where(gain > 0, gain, 1)
+        longest = _longest(settings.at("norm_constraint", count, jnp.inf), found.size)
+        full = one * share * jnp.minimum(settings.at("learning_rate", count, gain), longest)
+        if settings.learning_rate is not None and settings.damping is not None:
+            return Choice(full, one, damping, gain, jnp.array(True))
+
+        shares = jnp.array(SHARES[: None if settings.learning_rate is None else 2], one.dtype)
+        forward, back = jnp.append(shares * full, 0), jnp.append(0 * shares, full)
+        losses, (undone,) = jnp.split(lax.map(lambda x: loss(*x), (forward, back)), [len(shares)])
+        best = jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))
+        # Where the loss's rounding hides both the promise and the result, the model is trusted.
+        rounding = 8 * jnp.finfo(losses.dtype).eps * abs(losses[0])
+        hidden = (abs(full * found.slope) <= rounding) & (losses[1] <= losses[0] + rounding)
+        best = jnp.where(hidden, 1, best)
+        # One batch cannot show that a step has fitted its noise, but the next one can.
+        gain = jnp.clip(
+            gain * jnp.where(undone < losses[0] - rounding, HARMED, HELPED), LEAST_GAIN, 1
+        )
+        damping *= jnp.array(DAMPING_FACTORS, one.dtype)[best]
+        damping = jnp.maximum(damping, CAUTION * (1 - gain) * found.slope)
+        return Choice(shares[best] * full, shares[best], damping, gain, jnp.isfinite(losses[0]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Bound:
+    """The rule for score functions, whose weights add up to `weight`. Its gain is the rate."""
+
+    settings: Settings
+    count: Array
+    weight: Array
+
+    def damping(self, last: Array, magnitude: Array) -> Array:
+        return SCORE_DAMPING * self.weight
+
+    def choose(self, found: Direction, damping: Array, gain: Array, loss: Callable) -> Choice:
+        settings, count, one = self.settings, self.count, jnp.ones_like(damping)
+        bound = SCORE_BOUND * self.weight if settings.learning_rate is None else jnp.inf
+        longest = _longest(settings.at("norm_constraint", count, bound), found.size)
+        # The first step is as long as the bound allows, which frees the rate of the cost's unit.
+        cosine = linalg.ratio(found.last_slope, jnp.sqrt(found.last_size) * jnp.sqrt(found.size))
+        followed = gain * jnp.exp(AGILITY * jnp.clip(cosine, -1, 1))
+        # One wild batch must not lower it for good.
+        gain = jnp.where(gain > 0, jnp.minimum(followed, jnp.maximum(longest, 0.8 * gain)), longest)
+        gain = jnp.where(jnp.isfinite(gain), gain, 0)
+        rate = jnp.minimum(settings.at("learning_rate", count, gain), longest)
+        return Choice(
+            one * settings.at("schedule", count, 1) * rate, one, damping, gain, jnp.array(True)
+        )
