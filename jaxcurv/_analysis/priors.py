@@ -1,6 +1,5 @@
 """Prior precisions: reading them as users give them, and finding the best."""
 
-import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -67,26 +66,30 @@ def maximize_evidence(
         scale: The best `β`, given `θᵀRθ`.
     """
     flat, structure = jax.tree.flatten(norms)
-    # The floors keep finite what tends to infinity or zero: parameters that are zero, or unused.
+    # This floor and that of γ keep finite the precisions of parameters that are zero, or unused.
     squares = jnp.maximum(jnp.stack(flat), 1e-20)
-    eps = jnp.finfo(squares.dtype).eps
+    tolerance = float(jnp.finfo(squares.dtype).eps) ** 0.5
 
     def unpack(x: Array) -> Prior:
         return jax.tree.unflatten(structure, list(x))
 
+    def best_scale(logs: Array) -> Array:
+        return scale(jnp.sum(jnp.exp(logs) * squares))
+
     def step(state: tuple) -> tuple:
-        count, logs, _, _ = state
+        count, logs, _ = state
         determined = -jax.grad(lambda logs: log_ratio(unpack(jnp.exp(logs))))(logs)
-        beta = scale(jnp.vdot(jnp.exp(logs), squares))
-        change = jnp.log(jnp.maximum(determined, eps) / (beta * squares)) - logs
+        determined = jnp.maximum(determined, tolerance)
+        change = jnp.log(determined / (best_scale(logs) * squares)) - logs
+        # The evidence's slope, so that a precision on which it hardly depends may stay unsettled.
+        slope = jnp.minimum(determined, 1) * jnp.abs(jnp.expm1(-change))
         # A whole step may overshoot by as much as it moves. Two thirds of it contract.
-        return count + 1, logs + 2 / 3 * change, jnp.abs(change).max(), beta
+        return count + 1, logs + 2 / 3 * change, slope.max()
 
     def unfinished(state: tuple) -> Array:
-        return (state[0] < _MAX_STEPS) & (state[2] > jnp.sqrt(eps))
+        return (state[0] < _MAX_STEPS) & (state[2] > tolerance)
 
-    one = functools.partial(jnp.ones, dtype=squares.dtype)
-    start = 0, -jnp.log(squares.mean()) * one(len(flat)), one(()), one(())
-    _, logs, change, _ = lax.while_loop(unfinished, step, start)
-    beta = scale(jnp.vdot(jnp.exp(logs), squares))
-    return unpack(beta * jnp.exp(logs)), beta, change < 1e-2
+    start = 0, jnp.full_like(squares, -jnp.log(squares.mean())), jnp.ones((), squares.dtype)
+    _, logs, slope = lax.while_loop(unfinished, step, start)
+    beta = best_scale(logs)
+    return unpack(beta * jnp.exp(logs)), beta, slope < 1e-2
