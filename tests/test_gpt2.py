@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from examples import finetune, gpt2
+from examples import attribution, finetune, gpt2
 
 
 def tensors(width, depth):
@@ -68,15 +68,30 @@ def test_logits_with_an_adapter_match_a_loop_over_merged_weights():
         np.testing.assert_allclose(jax.jit(gpt2.logits)(params, tokens), expected, atol=1e-4)
 
 
-def test_both_optimizers_lower_the_held_out_loss(monkeypatch, capsys):
+@pytest.fixture
+def small_model(monkeypatch):
     ascii_codes = types.SimpleNamespace(
-        encode=lambda text: types.SimpleNamespace(ids=list(text.encode("ascii", "ignore")))
+        encode=lambda text: types.SimpleNamespace(ids=list(text.encode("ascii", "ignore"))),
+        decode=lambda ids: bytes(ids).decode("ascii"),
     )
     monkeypatch.setattr(gpt2, "load", lambda _: (gpt2.from_tensors(tensors(16, 1)), ascii_codes))
+
+
+def test_both_optimizers_lower_the_held_out_loss(small_model, capsys):
     finetune.main(["--steps", "10"])
     lines = capsys.readouterr().out.splitlines()
     losses = {line.split()[0]: float(line.split()[-1]) for line in lines}
     assert max(losses["adamw"], losses["kfac"]) < losses["pretrained:"] - 0.01
+
+
+def test_a_sentence_is_attributed_to_its_copy(small_model, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(attribution, "NEW_TOKENS", 4)
+    params, tokenizer = gpt2.load(None)
+    copy = tokenizer.decode(attribution.complete(params, tokenizer, list(b"It")))
+    (corpus := tmp_path / "corpus.txt").write_text(f"Pears\n\nPlums\n{copy}\nFigs\n")
+    attribution.main(["--prompt", "It", "--corpus", str(corpus)])
+    ranked = capsys.readouterr().out.split("\n")[1:-1]
+    assert len(ranked) == 4 and ranked[0].endswith(copy)
 
 
 def test_a_missing_package_names_the_extra(monkeypatch):
