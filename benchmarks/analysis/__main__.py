@@ -1,7 +1,7 @@
 """Times `laplace` and `influence` beside laplace-torch and kronfluence, on Linux.
 
     python -m venv .venv-peers
-    .venv-peers/bin/pip install torch==2.13.0 laplace-torch kronfluence
+    .venv-peers/bin/pip install laplace-torch kronfluence
     python -m benchmarks.analysis --peer-python .venv-peers/bin/python
 
 Both sides get the same float32 weights and batches, and their results must agree. Each runs in its

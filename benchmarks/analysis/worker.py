@@ -11,6 +11,8 @@ import numpy as np
 from benchmarks.analysis import problems
 
 BATCH_SIZE, QUERIES, PRIOR, DAMPING = 256, 64, 10.0, 1.0
+# laplace-torch takes 11 GiB to predict 64 images at once with the convolutional network.
+PREDICTIONS = 8
 
 
 def jaxcurv_jobs(tool, layers, train, queries, repeats):
@@ -79,14 +81,15 @@ def main():
     network = problems.LARGE[args.network]
     # Without biases, both Laplace approximations are the same matrix.
     layers = problems.weights(network, np.float32, bias=args.tool == "influence")
-    data = (problems.examples(network, np.float32, n, seed=n) for n in (args.examples, QUERIES))
+    counts = args.examples, PREDICTIONS if args.tool == "laplace" else QUERIES
+    data = (problems.examples(network, np.float32, n, seed=n) for n in counts)
     make = jaxcurv_jobs if args.library == "jaxcurv" else peer_jobs
     report = {}
     for name, job in make(args.tool, layers, *data, args.repeats).items():
         first, result = timed(job)
         # The peers compile nothing, so a long first call of theirs stands for the later ones.
         times = [first] if args.library == "peer" else []
-        while len(times) < 5 and sum(times) < 2:
+        while len(times) < 5 and sum(times) < 1.5:
             times.append(timed(job)[0])
         sample = [] if result is None else result.ravel()[:200].tolist()
         report[name] = {"first": first, "seconds": min(times), "sample": sample}
