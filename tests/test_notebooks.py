@@ -6,6 +6,14 @@ import nbformat
 import pytest
 
 NOTEBOOKS = sorted((pathlib.Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+# A few small random images, so that the tests are quick and need no data set.
+STAND_IN = """
+def load(split):
+    rng = np.random.default_rng(len(split))
+    return rng.random((200, 4, 4), "float32"), rng.integers(10, size=200, dtype="int32")
+
+fashion_mnist.load = load
+"""
 
 
 def count_figures(notebook):
@@ -18,13 +26,16 @@ def count_figures(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs)
 
 
-def test_there_are_five_notebooks():
-    assert len(NOTEBOOKS) == 5
+def test_the_notebooks_are_found():
+    assert len(NOTEBOOKS) >= 6
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook_runs_cleanly_and_is_stored_with_its_figures(path):
     notebook = nbformat.read(path, as_version=4)
     stored = count_figures(notebook)
+    for cell in notebook.cells:
+        if "import fashion_mnist" in cell.source:
+            cell.source += STAND_IN
     nbclient.execute(notebook, cwd=path.parent, timeout=600)
     assert count_figures(notebook) == stored > 0
