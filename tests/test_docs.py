@@ -3,6 +3,8 @@ import re
 
 import pytest
 
+from tests.optional import has_nnx
+
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -18,7 +20,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for example in examples(page):
         lines_before = example.string.count("\n", 0, example.start(1))
-        exec(compile("\n" * lines_before + example[1], page, "exec"), namespace)
+        if "nnx" not in example[1] or has_nnx():
+            exec(compile("\n" * lines_before + example[1], page, "exec"), namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,9 +12,9 @@ import flax.linen as nn
 import haiku as hk
 import jax
 import numpy as np
-from flax import nnx
 
 from jaxcurv.losses import softmax_cross_entropy_with_integer_labels as cross_entropy
+from tests.optional import import_nnx
 
 EXAMPLES, CLASSES, VOCABULARY, LENGTH = 64, 4, 11, 6
 
@@ -51,6 +51,8 @@ def _linen(model, args):
 
 
 def mlp():
+    nnx = import_nnx()
+
     def build():
         rngs = nnx.Rngs(0)
         return nnx.Sequential(

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -24,6 +23,7 @@ from tests.dense_answers import (
     l2,
     normal,
 )
+from tests.optional import import_nnx
 from tests.zoo import ZOO
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -84,6 +84,8 @@ def linen():
 
 
 def flax_nnx():
+    nnx = import_nnx()
+
     def build():
         rngs = nnx.Rngs(0)
         return nnx.Sequential(
@@ -220,6 +222,8 @@ def test_factors_see_the_dropout_mask_of_the_loss_and_state_comes_back():
 
 
 def test_nnx_model_with_mutable_state_and_equinox_model_with_functions_as_leaves():
+    nnx = import_nnx()
+
     def build():
         rngs = nnx.Rngs(0)
         layers = nnx.Linear(2, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
@@ -19,6 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from jaxcurv import batch_norm
 from jaxcurv.batch_norm.precise import update_bn_stats
 from tests.batch_norm.test_layer import MAPS, normal, replicate
+from tests.optional import import_nnx
 
 PARAMS, STATS = batch_norm.init(3)
 BATCHES = [(1 + i) * normal(n, 3, seed=i) + i for i, n in enumerate([8, 8, 5])]
@@ -112,6 +112,7 @@ def linen_model(momentum, dtype=jnp.float32):
 
 
 def nnx_model(momentum):
+    nnx = import_nnx()
     layers = [nnx.BatchNorm(3, momentum=m, rngs=nnx.Rngs(0)) for m in (momentum, 0.5)]
     graph, stats = nnx.split(nnx.Sequential(*layers))  # With the parameters, which must not move.
 

@@ -4,6 +4,8 @@ import pathlib
 
 import pytest
 
+from tests.optional import has_nnx
+
 FOLDER = pathlib.Path(__file__).parents[1] / "data" / "manual_0_1"
 PAGES = "README batch_norm devices estimator extending frameworks gru layers operators optimizer"
 
@@ -15,8 +17,6 @@ def test_released_page_runs(name, tmp_path, monkeypatch):
     page = FOLDER / f"{name}.txt"
     namespace, lines_before = {"__name__": "__main__"}, 0
     for block in page.read_text("utf-8").split("# %%"):
-        if "from flax import nnx" in block:
-            # Flax 0.12.12's NNX cannot be imported on JAX 0.12.1.
-            pytest.importorskip("flax.nnx", exc_type=ImportError)
-        exec(compile("\n" * lines_before + block, page, "exec"), namespace)
+        if "nnx" not in block or has_nnx():
+            exec(compile("\n" * lines_before + block, page, "exec"), namespace)
         lines_before += block.count("\n")
