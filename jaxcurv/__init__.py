@@ -9,7 +9,8 @@ from jaxcurv._analysis.posterior import Posterior, Prediction
 from jaxcurv._estimation.dataset import Dataset
 from jaxcurv._estimation.describe import describe
 from jaxcurv._estimation.ekfac import ekfac
-from jaxcurv._estimation.estimator import fisher_estimator
+from jaxcurv._estimation.estimator import Estimate, fisher_estimator
+from jaxcurv._matrices.display import Table
 from jaxcurv._matrices.factors import Eigenfactors, Factors
 from jaxcurv._operators.jacobian import Jacobian, jacobian
 from jaxcurv._operators.operators import Operator, fisher, ggn, hessian
@@ -17,20 +18,24 @@ from jaxcurv._operators.products import Lop, Rop, gradients
 from jaxcurv.batch_norm.precise import update_bn_stats
 from jaxcurv.losses import identity_loss
 from jaxcurv.optim.accumulate import accumulate_gradients
-from jaxcurv.optim.kfac import kfac, scale_by_kfac
+from jaxcurv.optim.kfac import KfacState, ScaleByKfacState, kfac, scale_by_kfac
 from jaxcurv.optim.natural_gradient import NaturalGradientState, natural_gradient
 
 __all__ = [
     "Dataset",
     "Eigenfactors",
+    "Estimate",
     "Factors",
     "Jacobian",
+    "KfacState",
     "Lop",
     "NaturalGradientState",
     "Operator",
     "Posterior",
     "Prediction",
     "Rop",
+    "ScaleByKfacState",
+    "Table",
     "TopExamples",
     "accumulate_gradients",
     "batch_norm",

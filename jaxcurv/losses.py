@@ -21,7 +21,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcurv._core import linalg, trees
+from jaxcurv._core import checks, linalg, trees
 from jaxcurv._tracing.marks import Loss, Noise, Root, mark
 
 __all__ = [
@@ -271,10 +271,7 @@ def gaussian_negative_log_likelihood(
     the Gaussian's natural parameters, so the Gauss-Newton modes take its Hessian there, where it
     equals the Fisher.
     """
-    if jnp.shape(mean) != jnp.shape(targets):
-        raise ValueError(
-            f"mean has shape {jnp.shape(mean)} and targets {jnp.shape(targets)}. Make them equal."
-        )
+    checks.shape("targets", targets, jnp.shape(mean), "The latter is mean's. Make them equal.")
     residual = _residual(mean, targets)
     log_variance = jnp.zeros_like(residual) + jnp.broadcast_to(log_variance, residual.shape)
     values = (residual**2 * jnp.exp(-log_variance) + log_variance + math.log(2 * math.pi)) / 2
@@ -434,7 +431,8 @@ def _by_autodiff(gradient: Callable, draw: Callable | None, ndim: int) -> Loss:
     def root(outputs: Array, *targets: Array) -> Root:
         _, product = jax.vjp(lambda x: gradients(x, *targets), outputs)
         units = jnp.eye(outputs.shape[-1], dtype=outputs.dtype)
-        hessian = jax.vmap(lambda e: product(jnp.zeros_like(outputs) + e)[0], out_axes=-1)(units)
+        rows = jnp.expand_dims(units, range(1, outputs.ndim))
+        hessian = jax.vmap(lambda e: product(jnp.zeros_like(outputs) + e)[0], out_axes=-1)(rows)
         values, vectors = linalg.eigh(hessian.reshape(-1, *units.shape))
         values, vectors = values.reshape(outputs.shape), vectors.reshape(hessian.shape)
         return lambda z: jnp.sum(vectors * (jnp.sqrt(values) * z)[..., None, :], -1)

@@ -1,4 +1,7 @@
-"""Eigenpairs, traces, diagonals, densities and solves, of any operator or factors.
+"""Eigenpairs, traces, diagonals, densities and solves, of any symmetric matrix.
+
+The matrix is an operator, factors, or a plain function `v ↦ Av`. For a function, pass `like=`, an
+array or pytree that is shaped like `v`.
 
 All of them jit. All but `solve` need matfree, which `pip install 'jaxcurv[spectrum]'` brings.
 """
@@ -18,12 +21,23 @@ from jax.typing import ArrayLike
 
 from jaxcurv._core.checks import positive_integer
 from jaxcurv._core.sharding import replicated
-from jaxcurv._core.trees import PyTree
+from jaxcurv._core.trees import PyTree, promoting
 from jaxcurv._matrices import health
 from jaxcurv._matrices.base import Matrix, check_damping
 from jaxcurv._matrices.factors import Eigenfactors, Factors
+from jaxcurv._matrices.function import as_matrix
 
-__all__ = ["density", "diagonal", "eigenpairs", "solve", "trace"]
+__all__ = [
+    "Density",
+    "Eigenpairs",
+    "Mean",
+    "Solution",
+    "density",
+    "diagonal",
+    "eigenpairs",
+    "solve",
+    "trace",
+]
 
 _GMRES_VECTORS = 50
 
@@ -60,7 +74,7 @@ class Solution(NamedTuple):
 
 
 def eigenpairs(
-    matrix: Matrix,
+    matrix: Matrix | Callable,
     key: Array,
     k: int = 1,
     *,
@@ -68,18 +82,20 @@ def eigenpairs(
     tol: float | None = None,
     num_steps: int = 24,
     max_restarts: int = 20,
+    like: PyTree = None,
 ) -> Eigenpairs:
     """The `k` "largest" or "smallest" eigenvalues, by sign and with repeats, outermost first.
 
-    Each comes from Lanczos runs of `num_steps` products on what the earlier ones leave, restarted
-    until the residual is within `tol` (by default `√eps`) of the matrix's norm. If `max_restarts`
-    do not suffice, `converged` is false, and outside `jit` it warns.
+    Each comes from runs of Lanczos's method (1950), of `num_steps` products, on what the earlier
+    ones leave. They restart until the residual is within `tol` (by default `√eps`) of the matrix's
+    norm. If `max_restarts` do not suffice, `converged` is false, and outside `jit` it warns.
 
     >>> import jax, jax.numpy as jnp, jaxcurv
     >>> op = jaxcurv.hessian(lambda w: w**2 @ jnp.array([1.0, 2.0, 2.0, -3.0]), jnp.ones(4))
     >>> jaxcurv.spectrum.eigenpairs(op, jax.random.key(0), 3).values.round(3).tolist()
     [4.0, 4.0, 2.0]
     """
+    matrix = as_matrix(matrix, like)
     size = _size(matrix)
     if which not in ("largest", "smallest"):
         raise ValueError(f'which={which!r} is not known. Use "largest" or "smallest".')
@@ -92,29 +108,41 @@ def eigenpairs(
     return result
 
 
-def trace(matrix: Matrix, key: Array, num_samples: int = 64) -> Mean:
-    """Hutchinson's estimate of the trace, from `num_samples` products with random signs."""
-    _size(matrix)
-    return _hutchinson(matrix, key, kind="trace", count=_samples(num_samples))
+def trace(
+    matrix: Matrix | Callable, key: Array, num_samples: int = 64, *, like: PyTree = None
+) -> Mean:
+    """Hutchinson's estimate (1989) of the trace, from `num_samples` products with random signs."""
+    return _hutchinson(as_matrix(matrix, like), key, kind="trace", count=_samples(num_samples))
 
 
-def diagonal(matrix: Matrix, key: Array, num_samples: int = 64) -> Mean:
-    """The same estimate of the diagonal, shaped like the parameters."""
-    _size(matrix)
-    return _hutchinson(matrix, key, kind="diagonal", count=_samples(num_samples))
+def diagonal(
+    matrix: Matrix | Callable, key: Array, num_samples: int = 64, *, like: PyTree = None
+) -> Mean:
+    """The diagonal, shaped like the parameters, from random signs (Bekas and others, 2007)."""
+    return _hutchinson(as_matrix(matrix, like), key, kind="diagonal", count=_samples(num_samples))
 
 
-def density(matrix: Matrix, key: Array, num_samples: int = 4, *, num_steps: int = 64) -> Density:
+def density(
+    matrix: Matrix | Callable,
+    key: Array,
+    num_samples: int = 4,
+    *,
+    num_steps: int = 64,
+    like: PyTree = None,
+) -> Density:
     """The distribution of the eigenvalues, by Lanczos quadrature from `num_samples` vectors.
 
     `weights @ f(nodes)` estimates the mean of `f` over the eigenvalues; `plot.spectrum` draws it.
+    See Ghorbani, Krishnan and Xiao (2019), "An investigation into neural net optimization via
+    Hessian eigenvalue density".
     """
+    matrix = as_matrix(matrix, like)
     steps = min(positive_integer("num_steps", num_steps), _size(matrix))
     return _density(matrix, key, count=positive_integer("num_samples", num_samples), steps=steps)
 
 
 def solve(
-    matrix: Matrix,
+    matrix: Matrix | Callable,
     v: PyTree,
     damping: ArrayLike,
     *,
@@ -129,10 +157,12 @@ def solve(
     a Hessian. `preconditioner` gets the same damping; pass `factors.eigh()` to share one
     decomposition among solves. If the residual, measured afresh, exceeds `tol` (by default `√eps`),
     `converged` is false, and outside `jit` it warns.
+
+    The methods are those of Hestenes and Stiefel (1952), and of Saad and Schultz (1986).
     """
     if method not in ("cg", "gmres"):
         raise ValueError(f'method={method!r} is not known. Use "cg" or "gmres".')
-    _size(matrix)
+    matrix = as_matrix(matrix, v)
     check_damping(damping)
     if not isinstance(preconditioner, Factors | Eigenfactors | None):
         raise TypeError(
@@ -161,11 +191,6 @@ def _matfree(module: str) -> Any:
 
 
 def _size(matrix: Matrix) -> int:
-    if not isinstance(matrix, Matrix):
-        raise TypeError(
-            f"matrix is a {type(matrix).__name__}. Pass factors, or an operator from hessian, ggn "
-            "or fisher."
-        )
     return sum(x.size for x in matrix.space.floats.values())
 
 
@@ -196,7 +221,8 @@ def _cause(matrix: Matrix, preconditioner: Any, x: dict, v: dict) -> str:
 
 def _compiled(*static: str) -> Callable:
     """`jax.jit`, at full precision: TF32 and bfloat16 would ruin the vectors' orthogonality."""
-    return lambda f: jax.jit(jax.default_matmul_precision("highest")(f), static_argnames=static)
+    precise = jax.default_matmul_precision("highest")
+    return lambda f: jax.jit(precise(promoting(f)), static_argnames=static)
 
 
 def _unit(x: Array) -> Array:

@@ -172,6 +172,22 @@ def test_missing_matfree_names_the_extra(monkeypatch):
         spectrum.trace(jaxcurv.hessian(jnp.sum, X), KEY)
 
 
+def test_a_plain_function_is_a_matrix():
+    dense, v = with_spectrum(np.arange(1.0, N + 1))[1], {"w": normal(N)}
+
+    def product(v):
+        return {"w": dense @ v["w"]}
+
+    assert_close(spectrum.eigenpairs(product, KEY, like=v).values, [N], 1e-7)
+    assert_close(spectrum.solve(product, v, 0.0).x["w"], np.linalg.solve(dense, v["w"]), 1e-7)
+    # Random signs are exact on a diagonal matrix. The function now closes over another one.
+    for scale in 1.0, 2.0:
+        dense = scale * np.eye(N)
+        assert_close(spectrum.trace(product, KEY, 2, like=v).value, scale * N)
+    partial = jax.tree_util.Partial(jnp.multiply, v["w"])
+    assert_close(spectrum.diagonal(partial, KEY, 2, like=v["w"]).value, v["w"])
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -179,6 +195,9 @@ def test_missing_matfree_names_the_extra(monkeypatch):
         (lambda op: spectrum.eigenpairs(op, KEY, which="LM"), "which='LM'"),
         (lambda op: spectrum.eigenpairs(op, 3), "key"),
         (lambda op: spectrum.trace(np.eye(3), KEY), "matrix is a ndarray"),
+        (lambda op: spectrum.trace(lambda v: v, KEY), "Pass like="),
+        (lambda op: spectrum.trace(jnp.sum, KEY, like=X), r"matrix\(v\) does not match v"),
+        (lambda op: spectrum.solve(jnp.conj, 1j * X, 1.0), "complex"),
         (lambda op: spectrum.trace(op, KEY, 1), "num_samples=1"),
         (lambda op: spectrum.density(op, KEY, num_steps=0), "num_steps=0"),
         (lambda op: spectrum.solve(op, normal(N), -1.0), "damping=-1.0"),

@@ -28,7 +28,7 @@ def _matrices(mean: Array, covariance: Array) -> Array:
 def probit(mean: Array, covariance: Array, binary: bool) -> Array:
     """The link of `mean / √(1 + π variance / 8)` (Spiegelhalter and Lauritzen, 1990)."""
     variance = jnp.diagonal(_matrices(mean, covariance), axis1=1, axis2=2).reshape(mean.shape)
-    return _link(mean / jnp.sqrt(1 + math.pi / 8 * variance), binary)
+    return _link(mean.astype(variance.dtype) / jnp.sqrt(1 + math.pi / 8 * variance), binary)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

@@ -20,7 +20,7 @@ from jaxcurv._analysis.low_rank import LowRank, LowRankPrecision
 from jaxcurv._analysis.priors import Prior
 from jaxcurv._core import checks, trees
 from jaxcurv._core.sharding import replicated
-from jaxcurv._core.trees import PyTree
+from jaxcurv._core.trees import PyTree, promoting
 from jaxcurv._estimation import rows
 from jaxcurv._matrices.factors import Eigenfactors
 
@@ -242,6 +242,7 @@ def _predict(post: Posterior, f: Callable, prior: Prior, scale: Array, *batch: A
 
 
 @jax.jit
+@promoting
 def _sample(post: Posterior, key: Array, prior: Prior, scale: Array) -> dict[str, Array]:
     space, keys = post.curvature.space, jax.random.split(key)
     flat = jax.random.normal(keys[0], (size_of(space, post.names),), space.dtype)

@@ -1,10 +1,11 @@
-"""Checks of the options that users give, made when they give them."""
+"""Checks of the options and arrays that users give, made when they give them."""
 
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,6 +55,15 @@ def positive_integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
         raise ValueError(f"{name}={value!r} is out of range. Pass an integer of at least 1.")
     return operator.index(value)
+
+
+def shape(name: str, x: Any, expected: tuple[int | None, ...], remedy: str) -> None:
+    """Raises unless `x`, called `name`, has the shape `expected`, in which `None` is any size."""
+    try:
+        chex.assert_shape(jax.ShapeDtypeStruct(np.shape(x), bool), expected)
+    except AssertionError:
+        wanted = str(expected).replace("None", "any")
+        raise ValueError(f"{name} has shape {np.shape(x)}, not {wanted}. {remedy}") from None
 
 
 def choice(name: str, value: Any, known: tuple[str, str]) -> str:

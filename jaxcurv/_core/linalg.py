@@ -16,11 +16,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxcurv._core.trees import promoting
+
 einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 # The rounding error of a Gram matrix's entries, in units of their last place.
 ROUNDING = 4
 
 
+@promoting
 def statistics_dtype(*dtypes: DTypeLike) -> jnp.dtype:
     """The dtype for statistics of values of these dtypes: float32 at least."""
     return jnp.result_type(functools.reduce(jnp.promote_types, dtypes, jnp.dtype("float32")))

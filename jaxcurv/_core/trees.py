@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,19 @@ import numpy as np
 from jax import Array
 
 PyTree = Any
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def promoting(f: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`f`, free to mix dtypes even where the user has made their promotion strict."""
+
+    @functools.wraps(f)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with jax.numpy_dtype_promotion("standard"):
+            return f(*args, **kwargs)
+
+    return call
 
 
 def named_leaves(tree: PyTree) -> dict[str, Any]:
@@ -163,5 +176,5 @@ def jit_arrays(f: Callable) -> Callable:
         args, kwargs = bundle.open()
         return f(*args, **kwargs)
 
-    jitted = jax.jit(compiled)
+    jitted = jax.jit(promoting(compiled))
     return functools.wraps(f)(lambda *args, **kwargs: jitted(Bundle.of((args, kwargs))))

@@ -133,7 +133,7 @@ def directions(
             return lambda index: root(noise(index).draw(_random_signs, x))
         shape = [1 if axis == mark.example_axis else n for axis, n in enumerate(x.shape)]
         columns = start + jnp.arange(math.prod(shape)).reshape(shape)
-        return lambda index: root(jnp.zeros_like(x) + (columns == index))
+        return lambda index: root(jnp.zeros_like(x) + (columns == index).astype(x.dtype))
 
     rules = [
         for_mark(number, start) for number, start in zip(range(len(marks)), starts, strict=False)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxcurv._core import linalg, trees
-from jaxcurv._core.trees import PyTree
+from jaxcurv._core.trees import PyTree, promoting
 
 MAX_DENSE_SIZE = 16_384
 
@@ -145,6 +145,7 @@ class Matrix(abc.ABC):
 
 
 @jax.jit
+@promoting
 def _dense(matrix: Matrix) -> Array:
     space, product = matrix.space, matrix.prepare()
 

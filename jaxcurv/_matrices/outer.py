@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcurv._core.linalg import einsum
+from jaxcurv._core.trees import promoting
 
 # The most numbers that an intermediate result should hold; larger work is done in pieces.
 PIECE = 2**23
@@ -131,7 +132,7 @@ class Outer:
 
     @property
     def dtype(self) -> jnp.dtype:
-        return jnp.result_type(*self.terms[0])
+        return promoting(jnp.result_type)(*self.terms[0])
 
     def factors(self) -> tuple[Array, Array]:
         """All terms as one, with one-hot rows spelled out: `(n, k or 1, rows, stack, features)`."""

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxcurv._core import trees
 from jaxcurv._core.replicas import AxisName
-from jaxcurv._core.trees import Bundle, PyTree
+from jaxcurv._core.trees import Bundle, PyTree, promoting
 from jaxcurv._estimation import modes
 from jaxcurv._estimation.dataset import Dataset, find_dataset, pool_loss
 from jaxcurv._estimation.estimator import as_arrays
@@ -146,10 +146,12 @@ def _prepare(problem: Bundle, batch: tuple, key: Array | None) -> Product:
     return product(options, params, args + batch, key)
 
 
+@promoting
 def _product(problem: Bundle, v: dict[str, Array], *batch: Any, key: Array | None = None) -> PyTree:
     return channels_last(lambda v: _prepare(problem, batch, key)(v))(v)
 
 
+@promoting
 def _uncentred_product(problem: Bundle, v: dict[str, Array], *batch: Any, **key: Any) -> tuple:
     product, options, params, _ = problem.open()
     means = centres.centres(options, params, batch) if product is matvecs.fisher_product else []

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcurv._core.replicas import AxisName, check_bound, pmean, replica_count
-from jaxcurv._core.trees import matching_leaves
+from jaxcurv._core.trees import matching_leaves, promoting
 
 
 class Stats(NamedTuple):
@@ -28,6 +28,7 @@ class Stats(NamedTuple):
     rows: Array
 
 
+@promoting
 def init(num_features: int, *, dtype: DTypeLike = float) -> tuple[dict[str, Array], Stats]:
     """Returns the parameters, a `scale` of ones and a `shift` of zeros, and fresh statistics.
 
@@ -43,6 +44,7 @@ def init(num_features: int, *, dtype: DTypeLike = float) -> tuple[dict[str, Arra
     return params, stats
 
 
+@promoting
 def apply(
     params: dict[str, Array],
     stats: Stats,

@@ -26,6 +26,7 @@ from jaxcurv._core.trees import (
     listing,
     matching_leaves,
     named_leaves,
+    promoting,
     shapes_of,
 )
 from jaxcurv._tracing.channels_last import channels_last
@@ -53,6 +54,7 @@ _FAULTS = {
 }
 
 
+@promoting
 def update_bn_stats(
     forward: Callable[[PyTree, Any], PyTree],
     stats: PyTree,

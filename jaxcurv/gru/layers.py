@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcurv._core.trees import PyTree
+from jaxcurv._core import checks
+from jaxcurv._core.trees import PyTree, promoting
 from jaxcurv.gru import recurrence
 from jaxcurv.gru.params import DIRECTIONS, Cell, Params, check_cell, check_params
 
 
+@promoting
 def cell(weights: Cell, x: ArrayLike, h: ArrayLike) -> Array:
     """Advances the state `h`, `(..., hidden)`, by one input `x`, `(..., input)`.
 
@@ -28,12 +30,13 @@ def cell(weights: Cell, x: ArrayLike, h: ArrayLike) -> Array:
     """
     inputs, hidden = check_cell(weights)
     x, h = jnp.asarray(x), jnp.asarray(h)
-    _check_shape("x", x, (*x.shape[:-1], inputs), "(..., input)")
-    _check_shape("h", h, (*x.shape[:-1], hidden), "(..., hidden), with the leading axes of x")
+    checks.shape("x", x, (*x.shape[:-1], inputs), "(..., input)")
+    checks.shape("h", h, (*x.shape[:-1], hidden), "(..., hidden), with the leading axes of x")
     dtype = _result_dtype(weights, x, h)
     return recurrence.step(*_widen((weights, x, h), dtype)).astype(dtype)
 
 
+@promoting
 def apply(
     params: Params,
     xs: ArrayLike,
@@ -68,6 +71,7 @@ def apply(
     return _layers(params, *_checked(params, xs, h0, lengths), bool(remat))
 
 
+@promoting
 def backward(
     params: Params,
     xs: ArrayLike,
@@ -99,7 +103,7 @@ def backward(
         if given is None:
             return jnp.zeros_like(result)
         given = jnp.asarray(given, result.dtype)
-        _check_shape(f"{name}_cotangent", given, result.shape, f"the shape of {name}")
+        checks.shape(f"{name}_cotangent", given, result.shape, f"Pass the shape of {name}.")
         # Adding to zeros of the right type gives the cotangent the result's sharding too.
         return jnp.zeros_like(result) + given
 
@@ -147,22 +151,19 @@ def _checked(params: Params, xs: Any, h0: Any, lengths: Any) -> tuple[Array, Arr
     """The arguments as arrays, with zeros for a missing `h0`, once they prove to fit `params`."""
     inputs, hidden = check_params(params)
     xs = jnp.asarray(xs)
-    if xs.ndim != 3 or xs.shape[2] != inputs:
-        raise ValueError(
-            f"xs has shape {xs.shape}, but params expect (batch, time, {inputs}). Pass that shape; "
-            "for a single sequence, xs[None]."
-        )
+    remedy = f"Pass (batch, time, {inputs}), as params expect; for a single sequence, xs[None]."
+    checks.shape("xs", xs, (None, None, inputs), remedy)
     batch, time, _ = xs.shape
     shape = len(params) * len(params[0]), batch, hidden
     if h0 is None:
         h0 = jnp.zeros_like(xs, _result_dtype(params, xs), shape)
     h0 = jnp.asarray(h0)
-    _check_shape("h0", h0, shape, "(layers × directions, batch, hidden)")
+    checks.shape("h0", h0, shape, "Pass (layers × directions, batch, hidden).")
     if lengths is None:
         return xs, h0, None
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(lengths))
     lengths = jnp.asarray(lengths) if traced or isinstance(lengths, Array) else np.asarray(lengths)
-    _check_shape("lengths", lengths, (batch,), "one length per sequence")
+    checks.shape("lengths", lengths, (batch,), "Pass one length per sequence.")
     if not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise TypeError(f"lengths is {lengths.dtype}. Pass integers; for a mask, mask.sum(1).")
     if not traced and getattr(lengths, "is_fully_addressable", True):
@@ -173,11 +174,6 @@ def _checked(params: Params, xs: Any, h0: Any, lengths: Any) -> tuple[Array, Arr
                 f"{time}, with xs as (batch, time, input)."
             )
     return xs, h0, jnp.asarray(lengths)
-
-
-def _check_shape(name: str, x: Array, shape: tuple[int, ...], meaning: str) -> None:
-    if x.shape != shape:
-        raise ValueError(f"{name} has shape {x.shape}, not {shape}. Pass {meaning}.")
 
 
 def _result_dtype(params: PyTree, *arrays: Array) -> np.dtype:

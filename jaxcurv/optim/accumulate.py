@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxcurv._core import checks
 from jaxcurv._core.trees import PyTree
 
 __all__ = ["accumulate_gradients"]
@@ -26,8 +27,7 @@ def accumulate_gradients(
     {'frozen': None, 'w': Array([ 6., 12.], dtype=float32)}
     """
     for name, value in {"buffer_scale": buffer_scale, "scale": scale}.items():
-        if jnp.ndim(value):
-            raise ValueError(f"{name} has shape {jnp.shape(value)}. Pass a scalar.")
+        checks.shape(name, value, (), "Pass a scalar.")
 
     def add(path: tuple, old: Any, grad: Any) -> Any:
         if old is None:

@@ -11,7 +11,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcurv._core import linalg, replicas, trees
+from jaxcurv._core import checks, linalg, replicas, trees
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
 from jaxcurv._estimation.estimator import as_arrays, own_params
@@ -30,7 +30,9 @@ update needs the batch to estimate curvature from, but loss_args is missing. Cal
 tx.update(grads, state, params, loss_args=(x, y)) with the arguments that follow params in \
 loss_fn, or pass ready factors=. If you did, something on the way dropped them:
   Flax's TrainState.apply_gradients does. Call state.tx.update and optax.apply_updates yourself.
-  optax.MultiSteps inside a chain does. Put it outermost: optax.MultiSteps(optax.chain(...), k)."""
+  optax.MultiSteps inside a chain does. Put it outermost: optax.MultiSteps(optax.chain(...), k).
+  optax.lookahead does. Build it inside your step, around tx with the batch bound: \
+tx._replace(update=functools.partial(tx.update, loss_args=(x, y)))."""
 
 
 def check_args(name: str, args: Any) -> tuple:
@@ -215,8 +217,7 @@ def transformation(
         named = floats(grads, params, frozen_names(frozen, params))
         if real_step is None:
             return step(named, state, params, *given)
-        if np.ndim(real_step):
-            raise ValueError(f"real_step has shape {np.shape(real_step)}. Pass one boolean.")
+        checks.shape("real_step", real_step, (), "Pass one boolean.")
         idle = jax.tree.map(jnp.zeros_like, named), state
         return lax.cond(real_step, lambda: step(named, state, params, *given), lambda: idle)
 
@@ -235,7 +236,12 @@ def transformation(
         updates, state = compiled(real_step, real, state, params, loss_args, factors, loss_params)
         return like(real, updates), state
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    def start(params: PyTree) -> Any:
+        # As with optax's own optimizers, the parameters' shapes are enough.
+        shapes, with_shapes = trees.select(params, lambda x: isinstance(x, jax.ShapeDtypeStruct))
+        return init(with_shapes(list(map(jnp.zeros_like, shapes))) if shapes else params)
+
+    return optax.GradientTransformationExtraArgs(start, update)  # type: ignore[arg-type]
 
 
 def check_state(stored: PyTree, expected: PyTree) -> None:

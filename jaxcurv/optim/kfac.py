@@ -16,6 +16,7 @@ from jaxcurv.optim.damping import Damping
 from jaxcurv.optim.momentum import Momentum
 from jaxcurv.optim.preconditioner import FactorInverses
 from jaxcurv.optim.running import RunningFactors
+from jaxcurv.optim.state_tools import mappable
 from jaxcurv.optim.steps import StepControl
 
 __all__ = ["KfacState", "ScaleByKfacState", "kfac", "scale_by_kfac"]
@@ -104,7 +105,7 @@ def scale_by_kfac(
     options = Options(*shared, cap, block_size, experts)
     refresher = _refresher(damping, decay, statistics_period, inverse_period, axis_name)
     scaling = Scaling(options, refresher, example_args, example_params, seed)
-    return inputs.transformation(scaling.init, scaling.update)
+    return inputs.transformation(mappable(scaling.init, ScaleByKfacState), scaling.update)
 
 
 def kfac(
@@ -185,4 +186,4 @@ def kfac(
         learning_rate, schedule, Momentum(momentum), trust_radius, norm_constraint
     )
     descent = Descent(scaling, control, weight_decay, mask, frozen)
-    return inputs.transformation(descent.init, descent.update, frozen)
+    return inputs.transformation(mappable(descent.init, KfacState), descent.update, frozen)

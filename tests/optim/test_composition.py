@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import equinox as eqx
 import jax
@@ -5,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import jaxcurv
 from jaxcurv.losses import softmax_cross_entropy_with_integer_labels as cross_entropy
 from tests.optim.problems import PARAMS, X, Y, flat, loss_fn, stepper, train
+from tests.optional import import_nnx
 
 FIXED = {"mode": "empirical", "learning_rate": 0.02, "damping": 0.01}
 HEAD = {"b": False, "scale": False, "u": True, "w": False}
@@ -101,7 +103,26 @@ def test_links_that_drop_extra_arguments_are_named_with_the_way_round():
         chain.update(PARAMS, chain.init(PARAMS), PARAMS, loss_args=(X, Y))
 
 
+@pytest.mark.parametrize("reset", [False, True])
+def test_lookahead_with_the_batch_bound_goes_part_of_the_way(plain, reset):
+    tx = jaxcurv.kfac(loss_fn, (X, Y), **FIXED)
+    params = optax.LookaheadParams.init_synced(PARAMS)
+    unbound = optax.lookahead(tx, 5, 0.5)
+    with pytest.raises(ValueError, match=r"optax\.lookahead does"):
+        unbound.update(PARAMS, unbound.init(params), params)
+
+    def step(carry, _):
+        bound = tx._replace(update=functools.partial(tx.update, loss_args=(X, Y)))
+        grads = jax.grad(loss_fn)(carry[0].fast, X, Y)
+        updates, state = optax.lookahead(bound, 5, 0.5, reset).update(grads, carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    (params, _), _ = jax.lax.scan(step, (params, unbound.init(params)), length=5)
+    np.testing.assert_allclose(flat(params.slow), (flat(PARAMS) + flat(plain)) / 2, atol=1e-5)
+
+
 def test_nnx_optimizer_trains_a_model_with_batch_norm_and_dropout():
+    nnx = import_nnx()
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(
         nnx.Linear(4, 16, rngs=rngs),
