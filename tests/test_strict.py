@@ -67,6 +67,7 @@ def optimizers(p, key):
     each = [
         jaxcurv.kfac(loss_fn, BATCH, schedule=1.0, experts=True),
         jaxcurv.kfac(loss_fn, BATCH, **given, weight_decay=0.1, inverse_period=2),
+        jaxcurv.natural_gradient(loss_fn, BATCH),
     ]
     return [tx.update(p, tx.init(p), p, loss_args=BATCH) for tx in each]
 

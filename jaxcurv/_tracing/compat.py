@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 
 # Calls that mean nothing to differentiation.
@@ -16,6 +17,11 @@ _OBJECTS = {
     "CustomVJPTraced": "custom_vjp_call",
     "RematTraced": "remat",
 }
+
+
+def transposes_remat() -> bool:
+    """Whether `jax.checkpoint` may stand in a tangent rule. Under `jax_remat3` it may not."""
+    return not getattr(jax.config, "jax_remat3", False)
 
 
 def name_of(eqn: core.JaxprEqn) -> str:

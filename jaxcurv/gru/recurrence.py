@@ -7,6 +7,7 @@ The rule is ordinary JAX, so it batches and differentiates again.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcurv._core.trees import PyTree
+from jaxcurv._tracing import compat
 from jaxcurv.gru.params import Cell
 
 # Rows (time steps × batch) in a chunk: enough to amortise the sums of weight gradients.
@@ -25,6 +27,10 @@ _UNROLL = 5
 
 # Inside a scan, XLA cannot merge the recomputation with the first pass anyway.
 _recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+
+
+def _recomputed_tangent(f: Callable) -> Callable:
+    return _recomputed(f) if compat.transposes_remat() else f
 
 
 class _Gates(NamedTuple):
@@ -140,7 +146,7 @@ def _scan_jvp(remat: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tupl
     )
     states = jnp.concatenate([hs[1:], h[None]])
     # Without recomputation, the transpose would stack every product of gates over all of time.
-    chunk = _recomputed(functools.partial(_chunk_tangent, weights, d_weights))
+    chunk = _recomputed_tangent(functools.partial(_chunk_tangent, weights, d_weights))
     d_h, d_states = lax.scan(chunk, d_h0, chunks)
     return (h, _swap(states[:time])), (d_h, _swap(d_states.reshape(hs.shape)[:time]))
 
@@ -170,7 +176,7 @@ def _chunk_tangent(weights: Cell, d_weights: Cell, d_h: Array, chunk: tuple) -> 
         d_h = z * d_h + (1 - z) * (d_n + z * (h - n) * (d_xz + d_hz))
         return d_h, d_h
 
-    return lax.scan(_recomputed(advance), d_h, (gates, hs, from_xs, from_hs))
+    return lax.scan(_recomputed_tangent(advance), d_h, (gates, hs, from_xs, from_hs))
 
 
 def _product(rows: Array, matrix: Array) -> Array:

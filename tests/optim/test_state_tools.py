@@ -3,7 +3,6 @@
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from jax.sharding import PartitionSpec as P
@@ -13,7 +12,7 @@ from tests.optim.problems import PARAMS, X, Y, loss_fn
 from tests.optional import import_nnx
 
 NESTED = {"net": PARAMS}
-OPTIMIZERS = [jaxcurv.kfac, jaxcurv.scale_by_kfac]
+OPTIMIZERS = [jaxcurv.kfac, jaxcurv.scale_by_kfac, jaxcurv.natural_gradient]
 
 
 def nested_loss(p, x, y):
@@ -59,7 +58,8 @@ def test_tree_map_params_reaches_the_momentum_and_each_other_leaf(optimizer):
     assert jax.tree.structure(mapped) == jax.tree.structure(state)
     copies = 1 if optimizer is jaxcurv.scale_by_kfac else 2
     assert jax.tree.leaves(mapped).count(-1) == copies * len(PARAMS)
-    assert mapped[0].curvature == jax.tree.map(np.ndim, state[0].curvature)
+    for x, found in zip(jax.tree.leaves(state), jax.tree.leaves(mapped), strict=True):
+        assert found in (-1, x.ndim)
 
 
 def test_specs_of_the_parameters_reach_the_momentum_or_the_remedy_is_named():
