@@ -22,6 +22,7 @@ from jax.sharding import PartitionSpec as P
 from sklearn.datasets import load_digits
 
 import jaxcurv
+from examples.processes import add_process_arguments, join_processes
 from examples.training import init_mlp, mlp
 
 BATCH_SIZE = 128
@@ -73,20 +74,9 @@ def main() -> None:
     )
     parser.add_argument("--checkpoints", type=pathlib.Path, required=True, metavar="FOLDER")
     parser.add_argument("--steps", type=int, default=50, help="in all (default: 50)")
-    parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
-    parser.add_argument("--processes", type=int, default=1)
-    parser.add_argument("--process", type=int, default=0)
+    add_process_arguments(parser)
     args = parser.parse_args()
-    if args.processes > 1:
-        if not args.coordinator:
-            parser.error("several --processes need a --coordinator")
-        jax.distributed.initialize(
-            args.coordinator,
-            args.processes,
-            args.process,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=args.coordinator,
-        )
+    join_processes(parser, args)
     loss = train(args.steps, args.checkpoints, jax.devices())
     print(f"Process {jax.process_index()} of {jax.process_count()}: loss {loss:.6f}")
 

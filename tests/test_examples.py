@@ -7,7 +7,7 @@ import sys
 import jax
 import pytest
 
-from examples import autoencoder, digits, distributed, fashion_mnist
+from examples import autoencoder, digits, distributed, fashion_mnist, fully_sharded
 from tests.test_race import folder  # noqa: F401
 
 
@@ -29,6 +29,13 @@ def test_the_autoencoder_trains_on_a_folder_of_images(folder, capsys, monkeypatc
 def test_the_autoencoder_says_how_to_get_its_data(tmp_path):
     with pytest.raises(fashion_mnist.DataError, match="apt-get install"):
         autoencoder.main(["--data", str(tmp_path)])
+
+
+def test_the_fully_sharded_transformer_learns_with_an_eighth_of_its_state_on_a_device(capsys):
+    fully_sharded.train(21, None)
+    share, first, last = capsys.readouterr().out.splitlines()
+    assert share == "Each of 8 devices holds 13% of the state."
+    assert float(last.split()[-1]) < 0.6 * float(first.split()[-1])
 
 
 def in_two_processes(steps, checkpoints):

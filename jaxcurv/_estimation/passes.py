@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxcurv._core import linalg, replicas
 from jaxcurv._core.sharding import replicated
+from jaxcurv._core.shards import Shards, divided
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
 from jaxcurv._estimation.options import Options
@@ -47,7 +48,12 @@ class Passes:
     """One forward pass of this replica's batch, ready to be pulled back."""
 
     def __init__(
-        self, options: Options, plan: Plan, key: Array | None, by_example: bool = False
+        self,
+        options: Options,
+        plan: Plan,
+        key: Array | None,
+        by_example: bool = False,
+        shards: Shards | None = None,
     ) -> None:
         self.options, self.plan = options, plan
         self.mode = modes.for_marks(options.kind, plan.model.marks)
@@ -61,7 +67,8 @@ class Passes:
         shared = any(map(plan.unmatched, plan.kronecker))
         self.signed = self.mode.exact or (shared and not self.mode.random)
         pooled = options.sharing == "reduce" and not by_example
-        self.tapped = Tapped(plan, options.cap, options.rows == "all", by_example or pooled, pooled)
+        keep_all = options.rows == "all"
+        self.tapped = Tapped(plan, options.cap, keep_all, by_example or pooled, pooled, shards)
 
         def zeros(shape: tuple, dtype: Any) -> Array:
             return replicas.vary(jnp.zeros(shape, dtype), axis_name)
@@ -136,7 +143,8 @@ class Passes:
 
     def _term(self, uses: list[Linear], sinks: dict) -> Sums:
         combine = self._reduce if self.options.sharing == "reduce" else self._expand
-        return replicated(functools.partial(combine, uses))([sinks[use.tap] for use in uses])
+        caught = [sinks[use.tap] for use in uses]
+        return divided(functools.partial(combine, uses), self.tapped.shards)(caught)
 
     def _expand(self, uses: list[Linear], caught: list) -> Sums:
         parts = []

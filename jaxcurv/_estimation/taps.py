@@ -17,6 +17,7 @@ from jax import Array
 
 from jaxcurv._core import linalg
 from jaxcurv._core.sharding import explicit_mesh, replicated, sharded_like
+from jaxcurv._core.shards import Shards, divided
 from jaxcurv._layers import conv, experts
 from jaxcurv._layers.elementwise import Elementwise
 from jaxcurv._layers.linear import Rows, Saved, Tap, read_rows, summarize, summary_outline
@@ -81,12 +82,19 @@ class Tapped(Evaluator):
         keep_all: Whether rows that no cotangent reaches count.
         by_example: Whether every tap hands over its rows, for the caller to group by example.
         pooled: Whether that caller only sums each example's rows, so that a tap may begin to.
+        shards: The explicit axes, if any, over which the sums are divided.
     """
 
     def __init__(
-        self, plan: Plan, cap: linalg.Cap, keep_all: bool, by_example: bool, pooled: bool = False
+        self,
+        plan: Plan,
+        cap: linalg.Cap,
+        keep_all: bool,
+        by_example: bool,
+        pooled: bool = False,
+        shards: Shards | None = None,
     ) -> None:
-        self.pooled = pooled
+        self.pooled, self.shards = pooled, shards
         self.plan, self.cap, self.keep_all, self.by_example = plan, cap, keep_all, by_example
         self.flow = plan.uses.flow
         self.dtypes: dict[Tap | Elementwise, Any] = {}
@@ -137,8 +145,12 @@ class Tapped(Evaluator):
         for use, scans in self.stacked.items():
             outline = self._outline(use)
             stack = lengths(scans)
-            sinks.append(jax.tree.map(lambda x, s=stack: zeros(s + x.shape, x.dtype), outline))
+            sink = jax.tree.map(lambda x, s=stack: zeros(s + x.shape, x.dtype), outline)
+            sinks.append(shards.stacked(sink, outline) if (shards := self._shards(use)) else sink)
         return sinks
+
+    def _shards(self, use: Tap | Elementwise) -> Shards | None:
+        return self.shards if isinstance(use, Tap) and not self.hands_over_rows(use) else None
 
     def _outline(self, use: Tap | Elementwise) -> Any:
         def array(*shape: int) -> Any:
@@ -221,7 +233,6 @@ class Tapped(Evaluator):
             saved = saved._replace(experts=replicated(tap.route.experts)(indices))
         spreads = self.plan.spreads(tap.op)
 
-        @replicated
         def statistics(saved: Saved, g: Array) -> Any:
             if tiled := self._of_tile(tap):
                 return conv.sum_over_tiles(tiled, tap, saved, g, self.keep_all, self.cap)
@@ -238,5 +249,5 @@ class Tapped(Evaluator):
         if spreads:
             shape = (self.plan.examples, *tap.op.outputs[0].shape)
             y = y.array if isinstance(y, Copies) else jnp.broadcast_to(y, shape)
-        y = _tap(statistics, y, saved, scope[tap])
+        y = _tap(divided(statistics, self._shards(tap)), y, saved, scope[tap])
         return Copies(y) if spreads else y

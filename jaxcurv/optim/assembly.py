@@ -186,7 +186,7 @@ class Descent:
         need = self.control.need(old.count, old.feedback)
         curvature, finite = self.scaling.refresh(old, source, grads, need, roles.tables)
         most = roles.terms * replicas.replica_count(self.scaling.options.axis_name)
-        rows = source.stacks.rows(curvature.statistics, most)
+        rows = replicated(functools.partial(source.stacks.rows, most=most))(curvature.statistics)
         total, smoothed = self.control.momentum.smooth(old.count, old.momentum, grads)
         finish = functools.partial(self._finish, source.stacks, roles)
         known = rows, weights, old.momentum, old.count, old.feedback

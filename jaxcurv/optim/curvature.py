@@ -83,7 +83,8 @@ class Refresher:
         def average(state: Curvature, slope: Array) -> tuple[Curvature, Array]:
             own_key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), count)
             old, batch = Average(state.statistics, state.weight), source.estimate(own_key)
-            new, sound, taken = self.running.update(old, batch, slope)
+            update = replicated(self.running.update, like=(old, count, count))
+            new, sound, taken = update(old, batch, slope)
             due = jnp.where(taken, _next(count, self.statistics_period, 1), state.statistics_due)
             return state._replace(**new._asdict(), statistics_due=due), sound
 
@@ -91,7 +92,8 @@ class Refresher:
             # This is true, and varies over replicas just as the flag of `average` does.
             return state, state.weight >= 0
 
-        def renew(old: Statistics, state: Curvature, weight: Array, slope: Array) -> Curvature:
+        def renew(old: Statistics, state: Curvature, *numbers: Any) -> Curvature:
+            weight, slope, count, need = numbers
             factors = stacks.factors(state.statistics)
             rows = stacks.rows(state.statistics)
             evidence = Evidence(stacks.factors(old), weight, need, slope, rows, tables)
@@ -114,8 +116,9 @@ class Refresher:
                 # Left to itself, the optimizer inverts only right after it has new statistics.
                 due &= fresh
             weight = jnp.where(fresh | source.ready, new.weight, jnp.inf)
-            operands = state.statistics, new, weight, slope
-            return lax.cond(due, renew, lambda _, new, *rest: new, *operands), sound
+            operands = state.statistics, new, weight, slope, count, need
+            renewed = lax.cond(due, replicated(renew, like=new), lambda _, x, *rest: x, *operands)
+            return renewed, sound
 
         if source.ready:
             return work(state)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcurv._core import checks, linalg, replicas, trees
+from jaxcurv._core.shards import Shards, new_state
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
 from jaxcurv._estimation.estimator import as_arrays, own_params
@@ -181,7 +182,8 @@ def source(
 
     @channels_last
     def estimate(key: Array) -> Statistics:
-        return replicas.pmean(Passes(options, plan, key).statistics(), axis_name)
+        passes = Passes(options, plan, key, shards=Shards.of(list(grads.values())))
+        return replicas.pmean(passes.statistics(), axis_name)
 
     shapes: Any = outline(options, plan)
     return Source(Stacks(plan.layout, shapes, grads), shapes, estimate, False, loss, plan)
@@ -203,6 +205,11 @@ def _ready(factors: Any, grads: Named, loss: Callable | None, plan: Plan | None)
     own = {name: factors.blocks[name] for name in (*(block.name for block in blocks), *diagonals)}
     stacks = Stacks(Layout(blocks, diagonals), own, grads)
     return Source(stacks, own, lambda key: own, True, loss, plan)
+
+
+def sharded(init: Callable[[PyTree], Any]) -> Callable[[PyTree], Any]:
+    """`init`, with a state that is sharded where the parameters are."""
+    return lambda params: new_state(init, params, real_params(params))
 
 
 def transformation(

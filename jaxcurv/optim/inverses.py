@@ -1,4 +1,4 @@
-"""Inverts damped factors: equal sizes in one batch, and each batch shared out among replicas."""
+"""Inverts damped factors: equal sizes in one batch, and each batch shared out among devices."""
 
 import functools
 import math
@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
 from jaxcurv._core import linalg, replicas
 from jaxcurv._core.replicas import AxisName
+from jaxcurv._core.shards import free_mesh
 
 # From this width on, an inversion costs as much as several steps.
 WIDE = 256
@@ -77,7 +79,7 @@ def _share(batch: Array, first: int, axis_name: AxisName) -> Array:
     """Inverts `batch` on the replicas from number `first` on."""
     count = replicas.replica_count(axis_name)
     if count == 1:
-        return _cholesky_inverse(batch)
+        return _share_over_mesh(batch, first)
     workers, each = _workers(len(batch), count)
     turn = (replicas.replica_index(axis_name) - first) % count
     padded = jnp.pad(batch, [(0, workers * each - len(batch)), (0, 0), (0, 0)], mode="edge")
@@ -86,6 +88,23 @@ def _share(batch: Array, first: int, axis_name: AxisName) -> Array:
     zeros = replicas.vary(jnp.zeros_like(padded), axis_name)
     placed = lax.dynamic_update_slice_in_dim(zeros, own, turn * each, 0)
     return lax.psum(placed[: len(batch)], replicas.axis_names(axis_name))
+
+
+def _share_over_mesh(batch: Array, first: int) -> Array:
+    """Inverts `batch` on the devices of its mesh, if it has one, in rounds of one matrix for each.
+
+    A round is whole on every device. Were it sharded, the compiler would go on to shard a state
+    that its owner keeps replicated. Only one round at a time is, since the state may be too large.
+    """
+    mesh = free_mesh(batch)
+    if mesh is None or len(batch) == 1:
+        return _cholesky_inverse(batch)
+    share = functools.partial(_share, first=first, axis_name=mesh.axis_names)
+    share = jax.shard_map(share, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec())
+    workers, shape = min(len(batch), mesh.size), batch.shape[1:]
+    padded = jnp.pad(batch, [(0, -len(batch) % workers), (0, 0), (0, 0)])
+    rounds = padded.reshape(workers, -1, *shape).swapaxes(0, 1)
+    return lax.map(share, rounds).swapaxes(0, 1).reshape(-1, *shape)[: len(batch)]
 
 
 def _cholesky_inverse(matrices: Array) -> Array:

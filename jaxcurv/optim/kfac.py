@@ -105,7 +105,8 @@ def scale_by_kfac(
     options = Options(*shared, cap, block_size, experts)
     refresher = _refresher(damping, decay, statistics_period, inverse_period, axis_name)
     scaling = Scaling(options, refresher, example_args, example_params, seed)
-    return inputs.transformation(mappable(scaling.init, ScaleByKfacState), scaling.update)
+    init = mappable(inputs.sharded(scaling.init), ScaleByKfacState)
+    return inputs.transformation(init, scaling.update)
 
 
 def kfac(
@@ -186,4 +187,5 @@ def kfac(
         learning_rate, schedule, Momentum(momentum), trust_radius, norm_constraint
     )
     descent = Descent(scaling, control, weight_decay, mask, frozen)
-    return inputs.transformation(mappable(descent.init, KfacState), descent.update, frozen)
+    init = mappable(inputs.sharded(descent.init), KfacState)
+    return inputs.transformation(init, descent.update, frozen)
