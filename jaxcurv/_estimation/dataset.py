@@ -43,7 +43,8 @@ Order = Callable[[Bundle], str]
 class Dataset:
     """Batches that count as one large batch.
 
-    It stands in for `*args` in `hessian`, `ggn`, `fisher` and `ekfac`; `pool` serves all else.
+    It stands in for `*args` in the operators, `ekfac`, `jacobian` and `laplace`, and for the
+    examples in `influence`. `pool` serves all else.
 
     Args:
         batches: A finite iterable, each item the tuple `args` of `loss_fn(params, *args)`, or the

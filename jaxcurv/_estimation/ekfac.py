@@ -35,10 +35,10 @@ def ekfac(
 ) -> Eigenfactors:
     """K-FAC's eigenvectors, each with the curvature that `fisher` has along it.
 
-    Unless examples interact, as through batch norm, no matrix with those eigenvectors is closer to
-    the Fisher in the Frobenius norm, and it has the Fisher's trace. It takes two passes over
-    `args`, which is a batch or one `Dataset`. `mode`, `key` and
-    `options` are those of `fisher_estimator`.
+    This is EKFAC (George and others, 2018). Unless examples interact, as through batch norm, no
+    matrix with those eigenvectors is closer to the Fisher in the Frobenius norm, and it has the
+    Fisher's trace. It takes two passes over `args`, which is a batch or one `Dataset`. `mode`,
+    `key` and `options` are those of `fisher_estimator`.
 
     >>> import jax.numpy as jnp, jaxcurv
     >>> def loss_fn(w, x):

@@ -52,6 +52,10 @@ def fisher_estimator(
 ) -> Callable[..., Estimate]:
     """Makes `estimate(params, *args, key=None)`, which gives a loss with its gradient and factors.
 
+    The factors are K-FAC's (Martens and Grosse, 2015), and for convolutions those of Grosse and
+    Martens (2016). Curvature propagation is due to Martens, Sutskever and Swersky (2012), and the
+    two kinds of `sharing` to Eschenhagen and others (2023).
+
     Args:
         loss_fn: `loss_fn(params, *args)`, a scalar that depends on at least one marked loss.
         mode: What is sent back from the model's outputs, in any letter case. "gradients" draws

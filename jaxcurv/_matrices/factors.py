@@ -98,7 +98,7 @@ class Factors(_BlockDiagonal):
         """The `x` with `factors @ x + damping * x == v`.
 
         With `factored=True`, each block is `(A + π√damping I) ⊗ (G + √damping/π I)` instead, where
-        `π²` is the ratio of the factors' mean eigenvalues.
+        `π²` is the ratio of the factors' mean eigenvalues (Martens and Grosse, 2015).
         """
         check_damping(damping)
         leaves = self.space.read(v)

@@ -187,6 +187,8 @@ def hessian(
 ) -> Operator:
     """The Hessian of `loss_fn(params, *args)`, regularisers included. It needs no marked loss.
 
+    Its products are those of Pearlmutter (1994), "Fast exact multiplication by the Hessian".
+
     Args:
         loss_fn: A pure function that returns a scalar. A `jax.custom_vjp` in it needs a linear,
             differentiable backward rule.
@@ -217,7 +219,8 @@ def ggn(
     """The Gauss-Newton matrix `Σ w Jᵀ ∇²ℓ J` of the marked losses, without any regulariser.
 
     `J` is the Jacobian of the model's outputs. A negative weight `w` counts as zero, so the matrix
-    is positive semi-definite. The arguments are those of `hessian`.
+    is positive semi-definite. The arguments are those of `hessian`. See Schraudolph (2002), "Fast
+    curvature matrix-vector products for second-order gradient descent".
 
     >>> import jax.numpy as jnp, jaxcurv
     >>> def loss_fn(w, x):
@@ -245,6 +248,9 @@ def fisher(
     Each `g` is the gradient that one example's `√w · s` gives the parameters. A product takes one
     pass forward and one back in every mode. The random modes need `key`, which fixes their
     `num_samples` draws, so all products are with one matrix. The other arguments are `hessian`'s.
+
+    Martens (2020), "New insights and perspectives on the natural gradient method", relates the
+    Fisher, the empirical Fisher and the Gauss-Newton matrix.
     """
     options = Options(loss_fn, mode, has_aux, axis_name, num_samples=num_samples, wrt=wrt)
     modes.check_key(options.kind, key)

@@ -27,6 +27,8 @@ def gradients(f: Callable[[PyTree], PyTree], x: PyTree, grad_ys: PyTree = None) 
 def Lop(f: Callable[[PyTree], PyTree], x: PyTree, v: PyTree) -> PyTree:
     """`vᵀJ` for the Jacobian `J` of `f` at `x`. `v` is shaped like `f(x)`, the result like `x`.
 
+    This is `jax.vjp`, the transpose of Pearlmutter's R-operator (1994).
+
     >>> import jax.numpy as jnp, jaxcurv
     >>> jaxcurv.Lop(jnp.cumsum, jnp.zeros(3), jnp.array([0.0, 1.0, 0.0]))
     Array([1., 1., 0.], dtype=float32)
@@ -38,7 +40,8 @@ def Rop(f: Callable[[PyTree], PyTree], x: PyTree, v: PyTree) -> PyTree:
     """`Jv` for the Jacobian `J` of `f` at `x`. `v` is shaped like `x`, the result like `f(x)`.
 
     This is `jax.jvp`. Through a `jax.custom_vjp`, which has no forward mode, it is reverse mode
-    twice; the backward rule must then be differentiable and linear in its cotangent.
+    twice; the backward rule must then be differentiable and linear in its cotangent. The name is
+    that of Pearlmutter's R-operator (1994).
 
     >>> import jax.numpy as jnp, jaxcurv
     >>> jaxcurv.Rop(jnp.cumsum, jnp.zeros(3), jnp.array([0.0, 1.0, 0.0]))

@@ -59,8 +59,11 @@ def apply(
 ) -> tuple[Array, Stats]:
     """Returns `(x - mean) / √(var + eps) * scale + shift`, and the new statistics.
 
+    This is batch normalisation (Ioffe and Szegedy, 2015).
+
     Args:
-      params, stats: as `init` returns them.
+      params: the scale and the shift, as `init` returns them.
+      stats: the running statistics, as `init` returns them.
       x: an array of any rank. It is reduced in at least float32, and the result has its dtype.
       train: if true, normalises by the batch's mean and biased variance, and moves `stats` toward
         its mean and unbiased variance. If false, normalises by `stats` and returns them unchanged.

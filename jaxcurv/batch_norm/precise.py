@@ -72,6 +72,7 @@ def update_bn_stats(
 
     Each batch takes one jitted pass, and the first up to three more, which measure every layer's
     momentum. Layers that `forward` does not update keep their statistics and normalise by them.
+    This is PreciseBN, of Wu and Johnson (2021), "Rethinking 'batch' in BatchNorm".
 
     Args:
       forward: `forward(stats, batch)` runs the model in training mode and returns its new running

@@ -30,8 +30,8 @@ def cell(weights: Cell, x: ArrayLike, h: ArrayLike) -> Array:
     """
     inputs, hidden = check_cell(weights)
     x, h = jnp.asarray(x), jnp.asarray(h)
-    checks.shape("x", x, (*x.shape[:-1], inputs), "(..., input)")
-    checks.shape("h", h, (*x.shape[:-1], hidden), "(..., hidden), with the leading axes of x")
+    checks.shape("x", x, (*x.shape[:-1], inputs), "Pass (..., input).")
+    checks.shape("h", h, (*x.shape[:-1], hidden), "Pass (..., hidden), with the leading axes of x.")
     dtype = _result_dtype(weights, x, h)
     return recurrence.step(*_widen((weights, x, h), dtype)).astype(dtype)
 
@@ -46,6 +46,9 @@ def apply(
     remat: bool = False,
 ) -> tuple[Array, Array]:
     """Runs the GRU. Returns the last layer's outputs `ys` and every layer's final state `h`.
+
+    The cell is that of Cho and others (2014), with the reset gate applied after the state's matrix
+    product, as in PyTorch.
 
     Args:
       params: as `init` or `from_torch` returns them.
