@@ -3,7 +3,7 @@ PYTHON ?= python3
 TEST_VENV ?= .venv-test
 PYTEST_ARGS ?=
 
-.PHONY: demo test fuzz lint
+.PHONY: demo test fuzz lint docs
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.digits
@@ -20,6 +20,15 @@ lint: $(TEST_VENV)/installed
 	$(TEST_VENV)/bin/ruff check .
 	$(TEST_VENV)/bin/ruff format --check .
 	$(TEST_VENV)/bin/mypy
+
+# The site's first page is build/site/index.html. Ruff, on the PATH, lays out its signatures.
+docs: .venv-docs/installed
+	PATH="$(CURDIR)/.venv-docs/bin:$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
+
+.venv-docs/installed: docs/site/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	touch $@
 
 .venv-demo/installed: EXTRA = demo
 $(TEST_VENV)/installed: EXTRA = test

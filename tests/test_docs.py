@@ -1,12 +1,14 @@
+import ast
 import pathlib
 import re
 
 import pytest
 
+import jaxcurv
 from tests.optional import has_nnx
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
@@ -31,6 +33,25 @@ def test_links_lead_to_files(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_readme_lists_every_page():
-    readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+def test_first_page_leads_to_every_page_and_notebook():
+    first = (ROOT / "docs" / "index.md").read_text("utf-8")
+    others = [*PAGES[1:], *(ROOT / "notebooks").glob("*.ipynb")]
+    assert [page.name for page in others if f"{page.name})" not in first] == ["index.md"]
+
+
+def test_reference_has_every_public_name():
+    listed = re.findall(r"^::: jaxcurv\.(.*)", (ROOT / "docs" / "reference.md").read_text(), re.M)
+    assert sorted(listed) == sorted(jaxcurv.__all__)
+
+
+def test_quoted_messages_are_those_of_the_package():
+    strings = [
+        node.value
+        for path in (ROOT / "jaxcurv").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    cells = re.findall(r"^\| (`[^|]*`) \|", (ROOT / "docs" / "errors.md").read_text("utf-8"), re.M)
+    quotes = [quote for cell in cells for quote in cell.strip("`").split("`, `")]
+    assert quotes
+    assert [quote for quote in quotes if not any(quote in text for text in strings)] == []
