@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxcurv._core import checks, replicas
+from jaxcurv._core import checks, kernels, replicas
 from jaxcurv._core.sharding import replicated
+from jaxcurv._core.shards import Shards, divided
 from jaxcurv._core.trees import PyTree, keep_unless
 from jaxcurv._estimation.options import Options, selection
 from jaxcurv._estimation.passes import outline
@@ -65,6 +66,10 @@ class KfacState(NamedTuple):
     momentum: dict[str, Array]
 
 
+def _by_parameter(stacks: Stacks, stacked: Named, like: Named) -> Named:
+    return replicated(stacks.scatter, like)(stacked)
+
+
 @dataclasses.dataclass(frozen=True)
 class Scaling:
     """`scale_by_kfac`, which explains each field."""
@@ -100,8 +105,8 @@ class Scaling:
         source = inputs.source(self.options, grads, params, *given)
         tables = Roles.of(source.plan).tables if source.plan else ()
         curvature, finite = self.refresh(state, source, grads, 1.0, tables)
-        found = self.precondition(state, source, curvature, finite, grads, lambda d, _: (d, 0))
-        return found[0], found[2]
+        found = self.precondition(state, source, curvature, finite, grads, lambda d, _: (d, ()))
+        return _by_parameter(source.stacks, found[0], grads), found[2]
 
     def refresh(
         self, state: Any, source: Source, grads: Named, *known: Any
@@ -118,11 +123,11 @@ class Scaling:
         v: Named,
         finish: Callable,
         *extra: Any,
-    ) -> tuple[Named, Array, Any, Array]:
+    ) -> tuple[Named, tuple, Any, Array]:
         """Preconditions `v` with the `new` curvature.
 
         `finish(F⁻¹v, each matrix's share of vᵀF⁻¹v, *extra)` makes the stacked update and numbers
-        to keep. They are returned by parameter, with the next state and whether the step counts.
+        to keep. They are returned with the next state and whether the step counts.
         """
 
         def update(inverses: Any, v: Named, finite: Array, *extra: Any) -> tuple:
@@ -132,13 +137,13 @@ class Scaling:
                 k: jnp.sum(x * stacked[k], (1, 2), keepdims=True) for k, x in direction.items()
             }
             # One NaN or infinity anywhere in either vector reaches their inner product.
-            good = finite & jnp.isfinite(sum(x.sum() for x in sizes.values()))
+            good = finite & jnp.isfinite(kernels.once(sum(x.sum() for x in sizes.values())))
             steps, kept = finish(direction, sizes, *extra)
             steps = {name: jnp.where(good, x, 0) for name, x in steps.items()}
-            return source.stacks.scatter(steps), jnp.asarray(kept), good
+            return steps, tuple(map(jnp.asarray, kept)), good
 
-        like = v, state.count, state.count
-        updates, logged, good = replicated(update, like)(new.inverses, v, finite, *extra)
+        shards = Shards.of(list(v.values()))
+        updates, logged, good = divided(update, shards)(new.inverses, v, finite, *extra)
         state = state._replace(
             count=jnp.where(good, optax.safe_increment(state.count), state.count),
             skipped=jnp.where(good, state.skipped, optax.safe_increment(state.skipped)),
@@ -187,24 +192,24 @@ class Descent:
         curvature, finite = self.scaling.refresh(old, source, grads, need, roles.tables)
         most = roles.terms * replicas.replica_count(self.scaling.options.axis_name)
         rows = replicated(functools.partial(source.stacks.rows, most=most))(curvature.statistics)
-        total, smoothed = self.control.momentum.smooth(old.count, old.momentum, grads)
+        smoothed = self.control.momentum.smooth(old.count, old.momentum, grads)
         finish = functools.partial(self._finish, source.stacks, roles)
         known = rows, weights, old.momentum, old.count, old.feedback
-        steps, (rate, gain), state, good = self.scaling.precondition(
+        stacked, (rate, gain), state, good = self.scaling.precondition(
             old, source, curvature, finite, smoothed, finish, *known
         )
-        new = state._replace(learning_rate=rate, momentum=total)
-        new = new._replace(feedback=old.feedback._replace(gain=gain))
-        fields = "learning_rate", "momentum", "feedback"
         state = state._replace(
-            **{k: keep_unless(good, getattr(new, k), getattr(old, k)) for k in fields}
+            learning_rate=keep_unless(good, rate, old.learning_rate),
+            feedback=keep_unless(good, old.feedback._replace(gain=gain), old.feedback),
+            momentum=self.control.momentum.add(old.count, old.momentum, grads, good),
         )
         measured = state.reduction_ratio, state.feedback
         if source.loss is not None:
             # The cost is two forward passes, so it is paid only when the factors are inverted.
             inverted = curvature.inverses_due != old.curvature.inverses_due
-            measure = functools.partial(self._measure, source, state, grads, steps)
+            measure = functools.partial(self._measure, source, state, grads, stacked)
             measured = lax.cond(good & inverted, measure, lambda: measured)
+        steps = _by_parameter(source.stacks, stacked, grads)
         shrink = jnp.where(good, rate * checks.at_step(self.weight_decay, old.count), 0)
         for name in (name for name in self._decayed(params) if name in grads):
             steps[name] -= shrink.astype(steps[name].dtype) * weights[name]
@@ -224,9 +229,9 @@ class Descent:
         return steps, (rate, feedback.gain)
 
     def _measure(
-        self, source: Source, state: KfacState, grads: Named, steps: Named
+        self, source: Source, state: KfacState, grads: Named, stacked: Named
     ) -> tuple[Array, Feedback]:
-        """The reduction ratio of `steps` on this batch, and what follows from it."""
+        """The reduction ratio of the `stacked` step on this batch, and what follows from it."""
         assert source.loss is not None and source.plan is not None
         model, old = source.plan.model, (state.reduction_ratio, state.feedback)
         if any(mark.loss.scored for mark in model.marks):
@@ -237,6 +242,7 @@ class Descent:
             unit = sum(abs(w).sum() for mark, w in pairs if mark.loss.scored)
             loss, ratio = replicas.pmean(unit, axis_name), state.reduction_ratio
         else:
+            steps = _by_parameter(source.stacks, stacked, grads)
             predict = replicated(functools.partial(predicted_change, source.stacks))
             predicted = predict(state.curvature.statistics, grads, steps)
             loss, ratio = reduction(source.loss, steps, predicted)

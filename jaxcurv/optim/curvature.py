@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcurv._core import checks, linalg
+from jaxcurv._core import checks, kernels, linalg
 from jaxcurv._core.sharding import replicated
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim.damping import Damping, Evidence
 from jaxcurv.optim.inputs import Source, check_state
 from jaxcurv.optim.preconditioner import FactorInverses, Inverses
 from jaxcurv.optim.running import Average, RunningFactors
-from jaxcurv.optim.stacks import Named, Stacks, inner
+from jaxcurv.optim.stacks import Named, Stacks
 
 MAX_PERIOD = 50
 
@@ -129,7 +129,7 @@ class Refresher:
 
 
 def _length(vector: Named) -> Array:
-    return jnp.sqrt(inner(vector, vector))
+    return jnp.sqrt(kernels.total(vector.values(), 2))
 
 
 def _next(count: Array, period: Any, multiple: int) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcurv._core import checks, linalg
+from jaxcurv._core import checks, kernels, linalg
 from jaxcurv._matrices.blocks import Kronecker
 from jaxcurv.optim.stacks import Named, Stacks
 
@@ -65,7 +65,7 @@ class Damping:
         mean = linalg.ratio(sum(sizes[k] * x.sum() for k, x in means.items()), entries)
         # Where nothing is known of a block, the model's mean is the cautious guess. Where nothing
         # is known at all, the direction is the gradient's, with length 1.
-        guess = jnp.where(entries > 0, mean, evidence.slope)
+        guess = kernels.once(jnp.where(entries > 0, mean, evidence.slope))
         tilt, shifts = (ON_INPUTS / ON_COTANGENTS) ** 0.5, {}
         for name, block in factors.items():
             damping = jnp.where(known[name], share * means[name], guess)

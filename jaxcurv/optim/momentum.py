@@ -33,11 +33,18 @@ class Momentum:
         beta = self.beta(count)
         return (1 - beta ** (count + 1.0)) / (1 - beta ** (count + 2.0))
 
-    def smooth(self, count: Array, total: Named, grads: Named) -> tuple[Named, Named]:
-        """The new sum of gradients, and the look ahead `u` from it."""
-        beta, share = self.beta(count), self._share(count)
-        total = {name: beta * total[name] + x for name, x in grads.items()}
-        return total, {k: (share * (beta * total[k] + x)).astype(x.dtype) for k, x in grads.items()}
+    def add(self, count: Array, total: Named, grads: Named, good: Any = True) -> Named:
+        """The new sum of gradients; the old one, unless the step is `good`."""
+        beta = jnp.where(good, self.beta(count), 1)
+        return {
+            name: (beta * total[name] + jnp.where(good, x, 0)).astype(total[name].dtype)
+            for name, x in grads.items()
+        }
+
+    def smooth(self, count: Array, total: Named, grads: Named) -> Named:
+        """The look ahead `u` from the new sum."""
+        beta, share, total = self.beta(count), self._share(count), self.add(count, total, grads)
+        return {k: (share * (beta * total[k] + x)).astype(x.dtype) for k, x in grads.items()}
 
     def signal(self, count: Array, size: Array, overlap: Array) -> Array:
         """About 1 where successive gradients are equal, and 0 where they are independent.

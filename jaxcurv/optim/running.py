@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcurv._core import checks, linalg, replicas
+from jaxcurv._core import checks, kernels, linalg, replicas
 from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.trees import keep_unless
 from jaxcurv._matrices import sums
@@ -61,9 +61,8 @@ class RunningFactors:
 
 def _total(statistics: Statistics) -> Array:
     """The sum of the traces. No entry of a Gram matrix exceeds its trace."""
-    traces = [
-        linalg.trace(x) if x.ndim == 3 and field != Diagonal.KEY else x
+    return kernels.total(
+        linalg.diagonal(x) if x.ndim == 3 and field != Diagonal.KEY else x
         for block in statistics.values()
         for field, x in block.items()
-    ]
-    return jnp.asarray(sum(x.sum() for x in traces))
+    )

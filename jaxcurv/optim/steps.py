@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcurv._core import checks, linalg
+from jaxcurv._core import checks, kernels, linalg
 from jaxcurv.optim import momentum
 from jaxcurv.optim.damping import DECADE
 from jaxcurv.optim.feedback import Feedback
@@ -98,7 +98,7 @@ class StepControl:
         feedback: Feedback,
     ) -> tuple[Named, Array]:
         """The stacked step and its learning rate, for `weights` by parameter."""
-        reach, share = feedback.gain * self._decline(count), self._share(count)
+        reach, share = kernels.once(feedback.gain * self._decline(count)), self._share(count)
         rate, allowed = self._rates(proposal, count, feedback, reach)
         weights, steps, rates, sizes = stacks.gather(weights), {}, {}, {}
         for name, x in proposal.direction.items():
@@ -117,13 +117,13 @@ class StepControl:
             rates = dict.fromkeys(rates, jnp.concatenate(list(rates.values())).min())
         deflate = self.schedule is not None and self.learning_rate is self.trust_radius is None
         for name, x in steps.items():
-            steps[name] = (-share * rates[name]).astype(x.dtype) * x
+            steps[name] = kernels.once(-share * rates[name]).astype(x.dtype) * x
             if deflate and stacks.stacks[name].kind != "vector":
                 length = rates[name] * _norm(x) / sizes[name]
                 shrink = jnp.where(
                     stacks.stacks[name].among(roles.linear), 0, DEFLATION * length**2
                 )
-                steps[name] -= (share * shrink).astype(x.dtype) * weights[name]
+                steps[name] -= kernels.once(share * shrink).astype(x.dtype) * weights[name]
         return steps, share * rate
 
     def _rates(
@@ -141,7 +141,7 @@ class StepControl:
         if self.norm_constraint is not None:
             bound = checks.at_step(self.norm_constraint, count)
         size = jnp.asarray(sum(x.sum() for x in proposal.sizes.values()))
-        allowed = jnp.minimum(rate, jnp.sqrt(linalg.ratio(bound, size, jnp.inf)))
+        allowed = kernels.once(jnp.minimum(rate, jnp.sqrt(linalg.ratio(bound, size, jnp.inf))))
         return allowed if self.learning_rate is None else rate, allowed
 
     def _radius(self, count: Array, reach: Array, rows: Array) -> Any:

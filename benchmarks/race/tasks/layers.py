@@ -77,17 +77,22 @@ def init_transformer(
     }
 
 
+def block(params: Params, x: Array, causal: bool, heads: int = 4) -> Array:
+    """Attention and an MLP, each on a residual branch."""
+    qkv = dense(params["qkv"], norm(params["attention_norm"], x))
+    q, k, v = qkv.reshape(*x.shape[:2], 3, heads, -1).transpose(2, 0, 3, 1, 4)
+    scores = q @ k.mT * q.shape[-1] ** -0.5
+    if causal:
+        scores = jnp.where(np.tri(x.shape[1], dtype=bool), scores, -1e9)
+    mixed = jax.nn.softmax(scores) @ v
+    x = x + dense(params["out"], mixed.swapaxes(1, 2).reshape(x.shape))
+    hidden = jax.nn.gelu(dense(params["up"], norm(params["mlp_norm"], x)))
+    return x + dense(params["down"], hidden)
+
+
 def transformer(params: Params, x: Array, causal: bool, heads: int = 4) -> Array:
     """Takes embedded tokens `(examples, length, width)` to the features that the head reads."""
     x = x + params["position"]
-    for block in params["blocks"]:
-        qkv = dense(block["qkv"], norm(block["attention_norm"], x))
-        q, k, v = qkv.reshape(*x.shape[:2], 3, heads, -1).transpose(2, 0, 3, 1, 4)
-        scores = q @ k.mT * q.shape[-1] ** -0.5
-        if causal:
-            scores = jnp.where(np.tri(x.shape[1], dtype=bool), scores, -1e9)
-        mixed = jax.nn.softmax(scores) @ v
-        x = x + dense(block["out"], mixed.swapaxes(1, 2).reshape(x.shape))
-        hidden = jax.nn.gelu(dense(block["up"], norm(block["mlp_norm"], x)))
-        x = x + dense(block["down"], hidden)
+    for own in params["blocks"]:
+        x = block(own, x, causal, heads)
     return norm(params["norm"], x)
