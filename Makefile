@@ -21,9 +21,9 @@ lint: $(TEST_VENV)/installed
 	$(TEST_VENV)/bin/ruff format --check .
 	$(TEST_VENV)/bin/mypy
 
-# The site's first page is build/site/index.html. Ruff, on the PATH, lays out its signatures.
+# The site's first page is build/site/index.html. For search, run .venv-docs/bin/mkdocs serve.
 docs: .venv-docs/installed
-	PATH="$(CURDIR)/.venv-docs/bin:$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
+	NO_MKDOCS_2_WARNING=1 .venv-docs/bin/mkdocs build
 
 .venv-docs/installed: docs/site/requirements.txt
 	$(PYTHON) -m venv $(@D)

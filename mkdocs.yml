@@ -17,7 +17,7 @@ theme:
   name: material
   font: false
   palette: {primary: teal}
-  features: [content.code.copy, navigation.sections, navigation.footer]
+  features: [content.code.copy, navigation.sections, navigation.footer, toc.integrate]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -45,7 +45,7 @@ plugins:
 
 nav:
   - Start:
-      - index.md
+      - First page: index.md
       - ideas.md
       - frameworks.md
   - Guides:
