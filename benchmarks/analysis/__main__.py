@@ -5,8 +5,8 @@
     python -m benchmarks.analysis --peer-python .venv-peers/bin/python
 
 Both sides get the same float32 weights and batches, and their results must agree. Each runs in its
-own process, whose peak resident memory is given. A time is the best of up to five calls; jaxcurv's
-first call, which compiles, is given apart.
+own process, whose peak resident memory is given. A time is the best of up to five calls after the
+first. That one, in which JAX compiles and PyTorch imports, is given apart.
 """
 
 import argparse
@@ -27,20 +27,22 @@ def run(python, *args):
 def compare(title, own, other):
     for name, job in own["jobs"].items():
         rival = other["jobs"][name]
-        figures = f"{job['first']:9.2f}{job['seconds']:9.3f}{rival['seconds']:10.3f}"
-        print(f"{f'{title} {name}':30}{figures}{rival['seconds'] / job['seconds']:8.1f}")
+        figures = f"{job['seconds']:9.3f}{rival['seconds']:10.3f}"
+        figures += f"{rival['seconds'] / job['seconds']:8.1f}"
+        figures += f"{job['first']:9.1f}{rival['first']:7.1f}"
+        print(f"{f'{title} {name}':30}{figures}", flush=True)
     sizes = own["megabytes"], other["megabytes"]
-    print(f"{f'{title} peak MiB':39}{sizes[0]:9.0f}{sizes[1]:10.0f}{sizes[1] / sizes[0]:8.1f}")
+    print(f"{f'{title} peak MiB':30}{sizes[0]:9.0f}{sizes[1]:10.0f}{sizes[1] / sizes[0]:8.1f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--peer-python", help="without it, times ten times the data instead")
     parser.add_argument("--networks", nargs="+", choices=problems.LARGE, default=[*problems.LARGE])
-    parser.add_argument("--examples", type=int, default=2048)
+    parser.add_argument("--examples", type=int, default=1024)
     args = parser.parse_args()
     other = "peer, s" if args.peer_python else "10×, s"
-    print(f"{'':30}{'first, s':>9}{'s':>9}{other:>10}{'ratio':>8}")
+    print(f"{'':30}{'s':>9}{other:>10}{'ratio':>8}{'first calls, s':>16}")
     for network in args.networks:
         for tool in "laplace", "influence":
             problem = tool, network, args.examples

@@ -87,9 +87,8 @@ def main():
     report = {}
     for name, job in make(args.tool, layers, *data, args.repeats).items():
         first, result = timed(job)
-        # The peers compile nothing, so a long first call of theirs stands for the later ones.
-        times = [first] if args.library == "peer" else []
-        while len(times) < 5 and sum(times) < 1.5:
+        times = []
+        while len(times) < 5 and sum(times) < 1:
             times.append(timed(job)[0])
         sample = [] if result is None else result.ravel()[:200].tolist()
         report[name] = {"first": first, "seconds": min(times), "sample": sample}
