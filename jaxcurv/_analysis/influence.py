@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,8 @@ from jax.typing import ArrayLike
 from jaxcurv._analysis.batches import Batches, join
 from jaxcurv._analysis.blockwise import BlockPrecision
 from jaxcurv._analysis.columns import size_of
-from jaxcurv._analysis.inverses import Vectors, inverse
+from jaxcurv._analysis.inverses import Vectors, inverse, rounding_error, warn_if_singular
+from jaxcurv._analysis.low_rank import LowRank
 from jaxcurv._core import checks, linalg, trees
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import Bundle, PyTree
@@ -23,10 +24,11 @@ from jaxcurv._estimation import rows
 from jaxcurv._estimation.estimator import as_arrays
 from jaxcurv._estimation.options import selection
 from jaxcurv._estimation.rows import Gradients
-from jaxcurv._matrices.base import Matrix, Space, check_damping
+from jaxcurv._matrices.base import Matrix, Space
 from jaxcurv._matrices.factors import Eigenfactors, Factors
 from jaxcurv._matrices.layout import Place
 from jaxcurv._matrices.outer import Outer, total
+from jaxcurv._operators.operators import Operator
 
 # The most numbers that the queries of one pass hold by default: 256 MiB in float32.
 QUERY_BUDGET = 2**26
@@ -147,7 +149,7 @@ def _prepare(
             f"curvature is a {type(curvature).__name__}. Pass the result of ekfac, ggn or hessian, "
             "an estimate's factors, or a posterior's curvature."
         )
-    check_damping(damping)
+    checks.check("damping", damping, checks.NON_NEGATIVE, optional=False)
     params = as_arrays(params)
     curvature.space.check_same(Space.of(params), "params", "the curvature's parameters")
     sizes = curvature.space.sizes
@@ -156,22 +158,35 @@ def _prepare(
     if isinstance(curvature, Factors | Eigenfactors):
         if solver is not None:
             raise ValueError("solver is for an operator, and factors are solved exactly. Drop it.")
-        _check_blocks(curvature, names, wrt is None)
+        _check_blocks(curvature, names)
         curvature = curvature.eigh() if isinstance(curvature, Factors) else curvature
+        warn_if_singular(rounding_error(curvature) > damping)
+    if wrt is None:
+        _check_covered(curvature, names)
     # NumPy's arrays go to the device once, and not with each batch.
     return jax.tree.map(jnp.asarray, Bundle.of((f, params))), curvature, names
 
 
-def _check_blocks(factors: Factors | Eigenfactors, names: tuple[str, ...], warn: bool) -> None:
-    covered = set(factors.layout.diagonals)
+def _check_blocks(factors: Factors | Eigenfactors, names: tuple[str, ...]) -> None:
     for place in factors.layout.blocks:
-        covered |= (own := {region.name for region in place.regions})
+        own = {region.name for region in place.regions}
         if not own.isdisjoint(names) and not own.issubset(names):
             raise ValueError(
                 f"wrt selects only one of {' and '.join(sorted(own))}, which share a block of the "
                 "curvature. Estimate the curvature with the same wrt."
             )
-    if warn and (bare := [name for name in names if name not in covered]):
+
+
+def _check_covered(matrix: Matrix, names: tuple[str, ...]) -> None:
+    covered: Collection[str] = names
+    if isinstance(matrix, Eigenfactors):
+        regions = (region for place in matrix.layout.blocks for region in place.regions)
+        covered = {*matrix.layout.diagonals, *(region.name for region in regions)}
+    elif isinstance(matrix, LowRank):
+        covered = matrix.vectors
+    elif isinstance(matrix, Operator):
+        covered = matrix._selected()
+    if bare := [name for name in names if name not in covered]:
         warnings.warn(
             f"These parameters have no curvature, so their gradients are divided by damping alone:"
             f"{trees.listing(bare)}Pass the curvature's wrt here too, or wrt=True to keep them.",

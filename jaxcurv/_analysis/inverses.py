@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxcurv import spectrum
 from jaxcurv._analysis.columns import Restricted, size_of, split
+from jaxcurv._analysis.low_rank import LowRank
 from jaxcurv._core import trees
 from jaxcurv._matrices import blocks
 from jaxcurv._matrices.base import Matrix
@@ -34,7 +35,9 @@ def inverse(
         return functools.partial(_by_blocks, matrix, damping)
     restricted = Restricted(matrix, names)
     if solver is None and size_of(matrix.space, names) <= MAX_DIRECT_SIZE:
-        return functools.partial(_directly, restricted, _decompose(restricted, damping))
+        factorization, singular = _decompose(restricted, damping)
+        warn_if_singular(singular)
+        return functools.partial(_directly, restricted, factorization)
 
     def solve(vectors: Vectors) -> Vectors:
         x, residual, converged = _iteratively(
@@ -53,6 +56,29 @@ def inverse(
 
 
 @jax.jit
+def rounding_error(matrix: Eigenfactors | LowRank) -> Array:
+    """The damping, or prior precision, below which the eigenvalues' rounding errors outweigh it."""
+    if isinstance(matrix, LowRank):
+        spectra = [matrix.values]
+    else:
+        own = (blocks.load(matrix.blocks[place.name]) for place in matrix.layout.blocks)
+        spectra = [block.eigenbasis().eigenvalues for block in own]
+    floors = [jnp.finfo(x.dtype).eps / 4 * x.max() - x.min() for x in spectra]
+    return jnp.stack([jnp.zeros((), matrix.space.dtype), *floors]).max()
+
+
+def warn_if_singular(singular: Array) -> None:
+    """Warns if the damped curvature is known now to be `singular`."""
+    if not isinstance(singular, jax.core.Tracer) and singular:
+        warnings.warn(
+            "With this damping the curvature is singular to within rounding, so the scores may be "
+            "far off. Raise damping, standardise the inputs, or use float64.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+
+@jax.jit
 def _by_blocks(matrix: Eigenfactors, damping: ArrayLike, vectors: Vectors) -> Vectors:
     places = tuple(place for place in matrix.layout.blocks if place.weight.name in vectors)
     layout = dataclasses.replace(matrix.layout, blocks=places)
@@ -65,10 +91,13 @@ def _by_blocks(matrix: Eigenfactors, damping: ArrayLike, vectors: Vectors) -> Ve
 
 
 @jax.jit
-def _decompose(matrix: Restricted, damping: ArrayLike) -> tuple[Array, Array]:
+def _decompose(matrix: Restricted, damping: ArrayLike) -> tuple[tuple[Array, Array], Array]:
+    """The damped matrix's factorisation, and whether a pivot is lost in rounding."""
     dense = matrix.products()
     # Not Cholesky's factorisation, since a Hessian may be indefinite.
-    return lu_factor(dense + damping * jnp.eye(len(dense), dtype=dense.dtype))
+    lu, order = lu_factor(dense + damping * jnp.eye(len(dense), dtype=dense.dtype))
+    pivots = jnp.abs(jnp.diag(lu))
+    return (lu, order), pivots.min() < jnp.finfo(lu.dtype).eps * pivots.max()
 
 
 @jax.jit

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from jax import Array
 from jaxcurv._analysis import low_rank
 from jaxcurv._analysis.batches import Batches
 from jaxcurv._analysis.columns import Restricted, size_of, split
+from jaxcurv._analysis.inverses import rounding_error
 from jaxcurv._analysis.likelihood import Likelihood, Totals
 from jaxcurv._analysis.low_rank import LowRank
 from jaxcurv._analysis.posterior import Posterior
@@ -21,7 +23,6 @@ from jaxcurv._estimation import modes
 from jaxcurv._estimation.ekfac import ekfac
 from jaxcurv._estimation.estimator import as_arrays, estimate_batch
 from jaxcurv._estimation.options import Options
-from jaxcurv._matrices import blocks
 from jaxcurv._matrices.base import MAX_DENSE_SIZE, Space
 from jaxcurv._matrices.factors import Eigenfactors, Factors
 from jaxcurv._operators.operators import fisher
@@ -82,8 +83,7 @@ def laplace(
     if not isinstance(curvature, str) or curvature.lower() not in CURVATURES:
         known = ", ".join(f'"{name}"' for name in CURVATURES)
         raise ValueError(f"curvature={curvature!r} is not known. Use one of {known}.")
-    if options.get("axis_name") is not None:
-        raise ValueError("laplace takes all the data. Leave axis_name out, and shard each batch.")
+    _check_call(loss_fn, args, options)
     curvature, params, batches = curvature.lower(), as_arrays(params), Batches(args, progress)
     if curvature == "diagonal":
         # EKFAC's eigenvalues along the axes themselves are the diagonal.
@@ -119,13 +119,31 @@ def laplace(
     _check(totals, matrix)
     # The other two sum squares for their eigenvalues, which keeps the small ones accurate.
     decomposed = dense or curvature == "kfac"
-    rounding = _rounding(matrix) if decomposed else jnp.zeros((), space.dtype)
+    rounding = rounding_error(matrix) if decomposed else jnp.zeros((), space.dtype)
     leaves = trees.named_leaves(params)
     arrays = {name: x for name, x in leaves.items() if trees.is_array(x)}
     rest = tuple((name, x) for name, x in leaves.items() if name not in arrays)
     return Posterior(
         matrix, totals.loss, totals.count, arrays, rounding, rest, names, totals.losses
     )
+
+
+def _check_call(loss_fn: Callable, args: tuple, options: dict[str, Any]) -> None:
+    if options.get("axis_name") is not None:
+        raise ValueError("laplace takes all the data. Leave axis_name out, and shard each batch.")
+    if later := sorted({"prior_precision", "noise"} & options.keys()):
+        raise TypeError(
+            f"laplace takes no {later[0]}, since one fit serves any. Pass it to the methods of "
+            "the result, such as predict."
+        )
+    if len(args) == 1 and type(args[0]) in (list, tuple) and inspect.isfunction(loss_fn):
+        try:
+            inspect.signature(loss_fn, follow_wrapped=False).bind(None, *args)
+        except TypeError as error:
+            raise TypeError(
+                f"The data are one {type(args[0]).__name__}, which does not fit loss_fn: {error}. "
+                "Pass *batch for one batch, or jaxcurv.Dataset(batches) for several."
+            ) from None
 
 
 @trees.jit_arrays
@@ -182,18 +200,6 @@ def _eigenpairs(
             totals, products = run(_products, problem, basis)
         values, vectors = low_rank.nystrom(basis, products, rank)
     return totals, LowRank(split(vectors, space, names), values, space)
-
-
-@jax.jit
-def _rounding(matrix: Eigenfactors | LowRank) -> Array:
-    """The prior precision below which an eigendecomposition's rounding errors outweigh it."""
-    if isinstance(matrix, LowRank):
-        spectra = [matrix.values]
-    else:
-        own = (blocks.load(matrix.blocks[place.name]) for place in matrix.layout.blocks)
-        spectra = [block.eigenbasis().eigenvalues for block in own]
-    floors = [jnp.finfo(x.dtype).eps / 4 * x.max() - x.min() for x in spectra]
-    return jnp.stack([jnp.zeros((), matrix.space.dtype), *floors]).max()
 
 
 @jax.jit

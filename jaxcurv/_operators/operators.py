@@ -39,6 +39,10 @@ class Operator(Matrix):
     def _formula(self) -> str:
         """The matrix's name, for display."""
 
+    def _selected(self) -> list[str]:
+        """The parameters outside which its rows are known to be zero."""
+        return list(self.space.floats)
+
     def damped(self, damping: ArrayLike) -> "Operator":
         """This matrix plus `damping` times the identity."""
         check_damping(damping)
@@ -139,6 +143,10 @@ class _Batch(Operator):
 
     def _formula(self) -> str:
         return self.name if self.data is None else f"{self.name} of a data set"
+
+    def _selected(self) -> list[str]:
+        _, options, params, _ = self.problem.open()
+        return options.selected(params)
 
 
 def _prepare(problem: Bundle, batch: tuple, key: Array | None) -> Product:

@@ -100,11 +100,25 @@ def test_wrt_inverts_the_submatrix_and_jit_changes_nothing():
     assert_close(jax.jit(restricted)(curvatures()[0], QUERIES, (X[5:], Y[5:])), answer)
 
 
-def test_parameters_without_curvature_are_warned_of():
-    factors = jaxcurv.ekfac(loss_fn, FIT, X[5:], Y[5:], wrt={"b": False, "w": True})
+def full(*args, **options):
+    return jaxcurv.laplace(*args, curvature="full", **options).curvature
+
+
+@pytest.mark.parametrize("make", [jaxcurv.ekfac, jaxcurv.ggn, full])
+def test_parameters_without_curvature_are_warned_of(make):
+    matrix = make(loss_fn, FIT, X[5:], Y[5:], wrt={"b": False, "w": True})
     with pytest.warns(UserWarning, match="divided by damping alone:\n  b\n"):
-        found = scores(curvature=factors)
-    assert_close(found, G[:5] @ np.linalg.solve(factors.to_dense() + DAMPING * np.eye(5), G[5:].T))
+        found = scores(curvature=matrix)
+    assert_close(found, G[:5] @ np.linalg.solve(matrix.to_dense() + DAMPING * np.eye(5), G[5:].T))
+
+
+@pytest.mark.filterwarnings("error:With this damping", "ignore:Some scores")
+@pytest.mark.parametrize("make", [jaxcurv.ekfac, jaxcurv.ggn])
+def test_a_singular_curvature_is_warned_of_unless_it_is_damped(make):
+    matrix = make(loss_fn, FIT, X[5:] * [1, 1, 0, 1], Y[5:])
+    scores(curvature=matrix)
+    with pytest.warns(RuntimeWarning, match="singular to within rounding"):
+        scores(curvature=matrix, damping=0.0)
 
 
 def test_several_passes_agree_unless_the_order_changes():
@@ -132,7 +146,8 @@ def test_bad_input_is_refused():
         scores(train=[QUERIES, QUERIES])
     with pytest.raises(TypeError, match="curvature is a str"):
         scores(curvature="ekfac")
-    with pytest.raises(ValueError, match=r"damping=-1\.0"):
-        scores(damping=-1.0)
+    for damping in -1.0, None:
+        with pytest.raises(ValueError, match=f"damping={damping}"):
+            scores(damping=damping)
     with pytest.raises(ValueError, match="share a block"):
         scores(curvature=curvatures()[1], wrt={"b": False, "w": True})

@@ -221,6 +221,13 @@ def test_bad_fits_are_refused(options, message):
         jaxcurv.laplace(line_loss, LINE, dataset((X, Y * np.nan), 4), **options)
 
 
+def test_a_call_in_another_librarys_manner_is_told_the_remedy():
+    with pytest.raises(TypeError, match=r"jaxcurv.Dataset\(batches\)"):
+        jaxcurv.laplace(line_loss, LINE, [(X, Y), (X, Y)])
+    with pytest.raises(TypeError, match="takes no prior_precision"):
+        jaxcurv.laplace(line_loss, LINE, X, Y, prior_precision=1.0)
+
+
 @pytest.mark.parametrize(
     ("prior", "noise", "message"),
     [
