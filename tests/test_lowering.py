@@ -37,6 +37,11 @@ def optimizers(p):
     return [stepper(tx)((p, tx.init(p)), (X, Y)) for tx in both]
 
 
+def natural_gradient(p):
+    tx = jaxcurv.natural_gradient(loss_fn, (X, Y))
+    return stepper(tx)((p, tx.init(p)), (X[:4], Y[:4]))
+
+
 def operators(p):
     return [op(loss_fn, p, X, Y) @ p for op in (jaxcurv.hessian, jaxcurv.ggn, jaxcurv.fisher)]
 
@@ -68,7 +73,11 @@ def lowered(f, platform, *args):
 
 
 @pytest.mark.parametrize(
-    "f", [products, estimator, ekfac, optimizers, operators, spectra, recurrent, normalisation]
+    "f",
+    [
+        *(products, estimator, ekfac, optimizers, natural_gradient),
+        *(operators, spectra, recurrent, normalisation),
+    ],
 )
 def test_lowers_without_a_host_callback(f):
     traced = jax.jit(f).trace(PARAMS)

@@ -35,7 +35,6 @@ from jaxcurv.optim.natural_gradient_systems import (
 
 __all__ = ["NaturalGradientState", "natural_gradient"]
 
-MOMENTUM = 0.9
 # The side of the largest matrix that is factorised: 256 MiB in float32.
 MAX_SIZE = 8192
 # Conjugate gradients stop after this many products, where the damping is chosen and where given.
@@ -156,19 +155,25 @@ class _Optimizer:
         chosen = jnp.clip(chosen, least, limits.max * limits.eps)
         damping = jnp.asarray(self.settings.at("damping", old.count, chosen), old.damping.dtype)
 
-        direction, found = self._direction(system, grads, last, damping)
+        mu = jnp.asarray(rule.momentum() if self.momentum is None else self.momentum, damping.dtype)
+        direction, found = self._direction(system, grads, last, damping, mu)
         loss = inputs.batch_loss(self.options, whole, args)
         solved = jnp.isfinite(found.size)
         direction = {name: jnp.where(solved, x, 0) for name, x in direction.items()}
 
-        def loss_after(forward: Array, back: Array) -> Array:
-            return loss(jax.tree.map(jnp.subtract, _times(back, last), _times(forward, direction)))
+        def loss_after(forward: Array, back: Array, jitter: Array) -> Array:
+            weights = trees.named_leaves(whole)
+            places = {k: jnp.finfo(weights[k].dtype).eps * weights[k] for k in last}
+            terms = _times(-forward, direction), _times(back, last), _times(jitter, places)
+            return loss(jax.tree.map(lambda *x: sum(x), *terms))
 
         choice = rule.choose(found, damping, old.gain, loss_after)
         finite = jnp.isfinite(magnitude + length) & choice.finite
         good = finite & solved & jnp.isfinite(choice.rate)
         momentum = _like(old.momentum, _times(choice.kept, direction))
-        next_damping = choice.damping if self.settings.damping is None else damping
+        # A batch of padding says nothing about the damping.
+        next_damping = jnp.where(length > 0, choice.damping, old.damping)
+        next_damping = next_damping if self.settings.damping is None else damping
         count = optax.safe_increment(old.count)
         new = NaturalGradientState(
             count, old.skipped, next_damping, choice.rate, choice.gain, momentum
@@ -190,10 +195,9 @@ class _Optimizer:
         return Bound(self.settings, count, replicas.pmean(total, axis_name))
 
     def _direction(
-        self, system: System, grads: Named, last: Named, damping: Array
+        self, system: System, grads: Named, last: Named, damping: Array, mu: Array
     ) -> tuple[Named, Direction]:
         """`φ = (G + λI)⁻¹ (g + λμψ)`, computed as `μψ` and a correction to it."""
-        mu = jnp.asarray(MOMENTUM if self.momentum is None else self.momentum, damping.dtype)
         carried, bent = _times(mu, last), system.multiply(last)
         rest = system.solve(jax.tree.map(jnp.subtract, grads, _times(mu, bent)), damping)
         direction = {k: (x + rest[k]).astype(x.dtype) for k, x in carried.items()}
@@ -254,10 +258,10 @@ def natural_gradient(
         schedule: Multiplies each step and its learning rate.
         damping: `λ`, a number or a schedule. By default it falls after full steps and rises after
             short ones, and a step that would raise the loss is not taken. With
-            `losses.score_function` it is 0.003 for a mean.
-        momentum: `μ`; by default 0.9.
+            `losses.score_function` it falls with the step's length, from 0.1 to 0.001 for a mean.
+        momentum: `μ`. By default it rises from 0.9 to 0.99; with `losses.score_function` it is 0.9.
         norm_constraint: A bound on `η² φᵀ(G + λI)φ`. There is none by default, except with
-            `losses.score_function` and no `learning_rate`, where it is 0.03 for a mean.
+            `losses.score_function` and no `learning_rate`, where it is 0.1 for a mean.
         frozen: A mask, as `optax.masked` takes one, of parameters that are held constant.
         max_size: If the batch's outputs and the parameters both number more than this, by default
             8,192, conjugate gradients replace the factorisation.

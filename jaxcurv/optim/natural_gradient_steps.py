@@ -14,6 +14,9 @@ from jax import Array, lax
 
 from jaxcurv._core import checks, linalg
 
+# Momentum remembers this many steps at first, and at most. A long memory slows the first steps, but
+# later it reaches the directions whose curvature is below the least damping.
+MEMORY = 10, 100
 # The first damping, as a share of the matrix's trace.
 FIRST_DAMPING = 1e-4
 # The shares of the full step that are tried, and what each does to the damping if it is the best.
@@ -21,11 +24,10 @@ SHARES, DAMPING_FACTORS = (0.0, 1.0, 0.5, 0.25, 0.1), (4.0, 0.5, 1.0, 2.0, 4.0)
 # What the gain is multiplied by when the last step proves to help on the next batch, or to harm.
 HELPED, HARMED = 1.08, 0.88
 LEAST_GAIN = 0.01
-# As the gain falls, the least damping rises to this multiple of what a step promises.
-CAUTION = 1.0
 
-# For scores: the damping, and the bound on a step's squared length, for each unit of weight.
-SCORE_DAMPING, SCORE_BOUND = 3e-3, 0.03
+# For scores, and for each unit of weight: the bound on a step's squared length, and the damping
+# after a step of that length. Shorter steps need less of it, down to the last.
+SCORE_BOUND, SCORE_DAMPING, LEAST_SCORE_DAMPING = 0.1, 0.1, 1e-3
 # By how much the logarithm of the rate follows the cosine between successive directions.
 AGILITY = 0.1
 
@@ -81,17 +83,22 @@ def _longest(bound: Any, size: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """The rule for ordinary losses. `loss(a, b)` is the batch's loss after the step `bψ - aφ`."""
+    """The rule for ordinary losses.
+
+    `loss(a, b, c)` is the batch's loss after the step `bψ - aφ`, with the parameters moved by `c`
+    units in their last place.
+    """
 
     settings: Settings
     count: Array
 
+    def momentum(self) -> Any:
+        return 1 - 1 / jnp.minimum(MEMORY[0] + self.count / 2, MEMORY[1])
+
     def damping(self, last: Array, magnitude: Array) -> Array:
         return jnp.where(last > 0, last, FIRST_DAMPING * magnitude)
 
-    def choose(
-        self, found: Direction, damping: Array, gain: Array, loss: Callable[[Array, Array], Array]
-    ) -> Choice:
+    def choose(self, found: Direction, damping: Array, gain: Array, loss: Callable) -> Choice:
         settings, count, one = self.settings, self.count, jnp.ones_like(damping)
         share = settings.at("schedule", count, 1)
         gain = jnp.where(gain > 0, gain, 1)
@@ -101,11 +108,13 @@ class Search:
             return Choice(full, one, damping, gain, jnp.array(True))
 
         shares = jnp.array(SHARES[: None if settings.learning_rate is None else 2], one.dtype)
-        forward, back = jnp.append(shares * full, 0), jnp.append(0 * shares, full)
-        losses, (undone,) = jnp.split(lax.map(lambda x: loss(*x), (forward, back)), [len(shares)])
+        trials = jnp.array([(x, 0, 0) for x in shares * full] + [(0, full, 0), (0, 0, 1)])
+        *tried, undone, rounded = lax.map(lambda x: loss(*x), trials)
+        losses = jnp.stack(tried)
         best = jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))
         # Where the loss's rounding hides both the promise and the result, the model is trusted.
-        rounding = 8 * jnp.finfo(losses.dtype).eps * abs(losses[0])
+        # Otherwise chance would raise the damping, and shorter steps be hidden all the more.
+        rounding = 8 * (jnp.finfo(losses.dtype).eps * abs(losses[0]) + abs(rounded - losses[0]))
         hidden = (abs(full * found.slope) <= rounding) & (losses[1] <= losses[0] + rounding)
         best = jnp.where(hidden, 1, best)
         # One batch cannot show that a step has fitted its noise, but the next one can.
@@ -113,7 +122,8 @@ class Search:
             gain * jnp.where(undone < losses[0] - rounding, HARMED, HELPED), LEAST_GAIN, 1
         )
         damping *= jnp.array(DAMPING_FACTORS, one.dtype)[best]
-        damping = jnp.maximum(damping, CAUTION * (1 - gain) * found.slope)
+        # Where steps fit noise, the damping stays near what a step promises, which is that noise.
+        damping = jnp.maximum(damping, (1 - gain) * found.slope)
         return Choice(shares[best] * full, shares[best], damping, gain, jnp.isfinite(losses[0]))
 
 
@@ -125,8 +135,11 @@ class Bound:
     count: Array
     weight: Array
 
+    def momentum(self) -> Any:
+        return 1 - 1 / MEMORY[0]
+
     def damping(self, last: Array, magnitude: Array) -> Array:
-        return SCORE_DAMPING * self.weight
+        return jnp.where(last > 0, last, SCORE_DAMPING * self.weight)
 
     def choose(self, found: Direction, damping: Array, gain: Array, loss: Callable) -> Choice:
         settings, count, one = self.settings, self.count, jnp.ones_like(damping)
@@ -139,6 +152,8 @@ class Bound:
         gain = jnp.where(gain > 0, jnp.minimum(followed, jnp.maximum(longest, 0.8 * gain)), longest)
         gain = jnp.where(jnp.isfinite(gain), gain, 0)
         rate = jnp.minimum(settings.at("learning_rate", count, gain), longest)
-        return Choice(
-            one * settings.at("schedule", count, 1) * rate, one, damping, gain, jnp.array(True)
-        )
+        rate *= one * settings.at("schedule", count, 1)
+        # A long step would follow a batch's noise far into the directions that it hardly samples.
+        reach = jnp.sqrt(linalg.ratio(rate**2 * found.size, SCORE_BOUND * self.weight))
+        damping = self.weight * jnp.clip(SCORE_DAMPING * reach, LEAST_SCORE_DAMPING, SCORE_DAMPING)
+        return Choice(rate, one, damping, gain, jnp.array(True))

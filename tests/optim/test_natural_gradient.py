@@ -106,6 +106,22 @@ def test_a_bad_batch_is_skipped_and_leaves_no_trace():
     assert loss < 1e-3 * first
 
 
+def test_padding_leaves_the_damping_alone_and_rounding_does_not_raise_it():
+    x = np.linspace(-1, 1, 16, dtype=np.float32)[:, None] ** np.arange(6, dtype=np.float32)
+
+    def loss_fn(w, mask):
+        # The offset makes the loss's rounding far larger than its last place.
+        return (mask * squared_error(x @ w, np.exp(x[:, 1]) + 100)).mean()
+
+    tx, w = jaxcurv.natural_gradient(loss_fn, (np.ones(16),)), jnp.zeros(6)
+    step = jax.jit(stepper(tx, loss_fn))
+    carry, _ = step((w, tx.init(w)), (np.zeros(16),))
+    assert carry[1].damping == 0 and not carry[0].any()
+    for _ in range(60):
+        carry, loss = step(carry, (np.ones(16),))
+    assert loss < 3e-9 and carry[1].damping < 1e-3
+
+
 def test_steps_on_a_score_are_bounded_whatever_the_costs_unit(x64):
     x, cost = normal(6, 2), normal(6)
 
@@ -116,7 +132,7 @@ def test_steps_on_a_score_are_bounded_whatever_the_costs_unit(x64):
     step = jax.jit(stepper(tx, loss_fn))
     small, large = (step((w, tx.init(w)), (unit * cost,))[0][0] for unit in (1e-6, 1e6))
     assert_close(small, large)
-    assert np.mean((x @ small) ** 2) + 3e-3 * small @ small == pytest.approx(0.03)
+    assert np.mean((x @ small) ** 2) + 0.1 * small @ small == pytest.approx(0.1)
     idle, state = step((w, tx.init(w)), (0 * cost,))[0]
     assert not idle.any() and state.skipped == 0
 

@@ -37,6 +37,16 @@ def test_kfac_state_opens_and_trains_on():
     assert loss_fn(carry[0], X, Y) < loss_fn(start[0], X, Y) < loss_fn(PARAMS, X, Y)
 
 
+def test_natural_gradient_state_opens_and_takes_the_stored_next_step():
+    # With every choice given, the step depends on the state's count and momentum alone.
+    given = {"learning_rate": lambda count: 1 / (1 + count), "damping": 0.1, "momentum": 0.9}
+    tx = jaxcurv.natural_gradient(loss_fn, (X, Y), **given)
+    params, state, expected = opened("natural_gradient", (PARAMS, tx.init(PARAMS), PARAMS))
+    (params, state), _ = jax.jit(stepper(tx))((params, state), (X, Y))
+    chex.assert_trees_all_close(params, expected, atol=1e-4)
+    assert (state.count, state.skipped) == (6, 0)
+
+
 def test_factors_and_stored_inverses_keep_their_meaning():
     fresh = jaxcurv.fisher_estimator(loss_fn, "exact")(PARAMS, X, Y).factors
     factors = opened("factors", fresh)
