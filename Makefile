@@ -6,7 +6,7 @@ PYTEST_ARGS ?=
 .PHONY: demo test fuzz lint docs
 
 demo: .venv-demo/installed
-	.venv-demo/bin/python -m examples.digits
+	.venv-demo/bin/python -m examples.demo
 
 test: $(TEST_VENV)/installed
 	$(TEST_VENV)/bin/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)

@@ -64,3 +64,36 @@ def train(
         jax.block_until_ready(params)
         seconds += time.perf_counter() - start
         yield Record(steps, seconds, jax.tree.map(jnp.copy, params))
+
+
+def descend(
+    tx: optax.GradientTransformation,
+    loss_fn: Callable,
+    params: Any,
+    sample: Callable,
+    walkers: Any,
+    key: jax.Array,
+    steps: int,
+    watch: Callable = lambda params, args: None,
+) -> tuple[Any, Any]:
+    """Trains on batches that the program draws itself, in one loop that can be compiled whole.
+
+    `sample(params, walkers, key)` gives the next walkers, which may be `None`, and the arguments of
+    the loss. The result is the last parameters, and what `watch` saw before each step.
+    """
+    tx = optax.with_extra_args_support(tx)
+
+    def step(carry: tuple, key: jax.Array) -> tuple[tuple, Any]:
+        params, state, walkers = carry
+        walkers, args = sample(params, walkers, key)
+        updates, state = tx.update(jax.grad(loss_fn)(params, *args), state, params, loss_args=args)
+        return (optax.apply_updates(params, updates), state, walkers), watch(params, args)
+
+    start = params, tx.init(params), walkers
+    (params, _, _), seen = jax.lax.scan(step, start, jax.random.split(key, steps))
+    return params, seen
+
+
+def warm_cosine(progress: jax.Array) -> jax.Array:
+    """A schedule that rises over the first 5% of a run, and falls to zero at its end."""
+    return jnp.minimum(progress / 0.05, 1) * (1 + jnp.cos(jnp.pi * progress)) / 2

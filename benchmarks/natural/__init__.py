@@ -1,0 +1,1 @@
+"""The exact natural gradient and the Jacobian, each beside its peers in one run."""
