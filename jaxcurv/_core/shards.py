@@ -74,6 +74,13 @@ def divided(f: Callable, shards: Shards | None) -> Callable:
     return call
 
 
+def pinned(tree: PyTree, shards: Shards | None) -> PyTree:
+    """Inside a `divided` function, `tree` with the shardings that it would have as a result."""
+    if shards is None:
+        return tree
+    return jax.tree.map(lambda x: lax.with_sharding_constraint(x, shards.sharding(x).spec), tree)
+
+
 def new_state(
     make: Callable[[PyTree], PyTree], tree: PyTree, params: Mapping[str, Array]
 ) -> PyTree:

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxcurv._core import checks, kernels, replicas
 from jaxcurv._core.sharding import replicated
-from jaxcurv._core.shards import Shards, divided
+from jaxcurv._core.shards import Shards, divided, pinned
 from jaxcurv._core.trees import PyTree, keep_unless
 from jaxcurv._estimation.options import Options, selection
 from jaxcurv._estimation.passes import outline
@@ -129,10 +129,12 @@ class Scaling:
         `finish(F⁻¹v, each matrix's share of vᵀF⁻¹v, *extra)` makes the stacked update and numbers
         to keep. They are returned with the next state and whether the step counts.
         """
+        shards = Shards.of(list(v.values()))
 
         def update(inverses: Any, v: Named, finite: Array, *extra: Any) -> tuple:
-            stacked = source.stacks.gather(v)
-            direction = self.refresher.preconditioner.apply(inverses, stacked)
+            # Each matrix moves to the device that has its factors.
+            stacked = pinned(source.stacks.gather(v), shards)
+            direction = pinned(self.refresher.preconditioner.apply(inverses, stacked), shards)
             sizes = {
                 k: jnp.sum(x * stacked[k], (1, 2), keepdims=True) for k, x in direction.items()
             }
@@ -142,7 +144,6 @@ class Scaling:
             steps = {name: jnp.where(good, x, 0) for name, x in steps.items()}
             return steps, tuple(map(jnp.asarray, kept)), good
 
-        shards = Shards.of(list(v.values()))
         updates, logged, good = divided(update, shards)(new.inverses, v, finite, *extra)
         state = state._replace(
             count=jnp.where(good, optax.safe_increment(state.count), state.count),
