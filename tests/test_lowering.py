@@ -97,7 +97,10 @@ def test_only_the_models_own_products_may_run_at_low_precision(platform):
     def everything(p, x):
         tx, f = jaxcurv.kfac(loss, (x,)), jaxcurv.fisher_estimator(loss)(p, x, key=KEY).factors
         corrected = jaxcurv.ekfac(loss, p, x, mode="empirical")
-        return stepper(tx, loss)((p, tx.init(p)), (x,)), f @ p, f.solve(p, 0.1), corrected @ p
+        others = jaxcurv.kfac(loss, (x,), block_size=2), jaxcurv.natural_gradient(loss, (x,))
+        steps = [stepper(one, loss)((p, one.init(p)), (x,)) for one in (tx, *others)]
+        posterior = jaxcurv.laplace(loss, p, x).log_evidence(1.0)
+        return steps, f @ p, f.solve(p, 0.1), corrected @ p, posterior
 
     shapes = {"table": (5, 3), "w": (3, 4), "b": (4,), "filter": (2, 6, 3)}
     params = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
