@@ -1,13 +1,14 @@
-"""Times the tracing and compilation of a transformer's K-FAC step, beside Adam's step.
+"""Times the tracing and compilation of a K-FAC step, beside Adam's step.
 
     python -m benchmarks.compile_time
 
-The model is the race's, with its blocks unrolled or under `scan`. Every step is traced and
-compiled once, from empty caches, and never run. Kernels that are the same count once, since XLA's
-CPU compiles them once.
+The models are the race's transformer and a residual MLP, with their blocks unrolled or under
+`scan`. Every step is traced and compiled once, from empty caches, and never run. Kernels that are
+the same count once, since XLA's CPU compiles them once.
 """
 
 import argparse
+import functools
 import re
 import time
 
@@ -21,7 +22,27 @@ from benchmarks.race.tasks import layers
 VOCABULARY, WIDTH, BATCH, LENGTH = 96, 64, 8, 64
 
 
-def problem(depth, scanned):
+def through(block, blocks, x):
+    """Applies a list of blocks in turn, or scans over stacked ones."""
+    if isinstance(blocks, list):
+        return functools.reduce(lambda x, p: block(p, x), blocks, x)
+    return jax.lax.scan(lambda x, p: (block(p, x), None), x, blocks)[0]
+
+
+def mlp(depth, scanned):
+    def block(p, x):
+        return x + jnp.tanh(jax.nn.standardize(x @ p["w"] + p["b"]) * p["scale"])
+
+    def loss_fn(params, x, y):
+        logits = through(block, params, x)
+        return jaxcurv.losses.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+
+    shapes = {"w": (WIDTH, WIDTH), "b": (WIDTH,), "scale": (WIDTH,)}
+    one = {name: jnp.ones((depth,) * scanned + shape) for name, shape in shapes.items()}
+    return loss_fn, one if scanned else [one] * depth, (jnp.ones((32, WIDTH)), jnp.zeros(32, int))
+
+
+def transformer(depth, scanned):
     def init(key):
         params = layers.init_transformer(key, LENGTH, VOCABULARY, WIDTH, depth)
         if scanned:
@@ -30,11 +51,7 @@ def problem(depth, scanned):
 
     def loss_fn(params, text, targets):
         x = params["embedding"][text] + params["position"]
-        if scanned:
-            x, _ = jax.lax.scan(lambda x, p: (layers.block(p, x, True), None), x, params["blocks"])
-        else:
-            for p in params["blocks"]:
-                x = layers.block(p, x, True)
+        x = through(functools.partial(layers.block, causal=True), params["blocks"], x)
         logits = layers.dense(params["head"], layers.norm(params["norm"], x))
         return jaxcurv.losses.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
 
@@ -72,23 +89,25 @@ def cost(f, *args):
     return traced - start, time.perf_counter() - traced, count_kernels(compiled.as_text())
 
 
+# Each model, with its depths under `scan`, and unrolled.
+MODELS = {"transformer": (transformer, (4, 48), (2, 8)), "mlp": (mlp, (5, 50), (5, 50))}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--scanned", type=int, nargs="*", default=[4, 48], help="the depths")
-    parser.add_argument("--unrolled", type=int, nargs="*", default=[2, 8], help="the depths")
-    options = parser.parse_args()
+    parser.add_argument("--model", choices=MODELS, default="transformer")
+    model, scanned, unrolled = MODELS[parser.parse_args().model]
     # The first compilation also starts the compiler.
-    cost(*training(optax.adam(1e-3), *problem(1, scanned=True)))
+    cost(*training(optax.adam(1e-3), *mlp(1, scanned=True)))
     print(f"JAX {jax.__version__} on {jax.default_backend()}; seconds to trace + to compile")
     print("| blocks | Adam | kfac | ratio | Adam's kernels | kfac's kernels |")
-    for form in "scanned", "unrolled":
-        for depth in getattr(options, form):
-            loss_fn, params, args = problem(depth, form == "scanned")
-            optimizers = optax.adam(1e-3), jaxcurv.kfac(loss_fn, args)
-            adam, kfac = costs = [cost(*training(tx, loss_fn, params, args)) for tx in optimizers]
-            cells = [f"{depth}, {form}", *(f"{x[0]:.1f} + {x[1]:.1f}" for x in costs)]
-            cells += f"{sum(kfac[:2]) / sum(adam[:2]):.1f}", str(adam[2]), str(kfac[2])
-            print("|", " | ".join(cells), "|", flush=True)
+    for depth, form in [(n, "scanned") for n in scanned] + [(n, "unrolled") for n in unrolled]:
+        loss_fn, params, args = model(depth, form == "scanned")
+        optimizers = optax.adam(1e-3), jaxcurv.kfac(loss_fn, args)
+        adam, kfac = costs = [cost(*training(tx, loss_fn, params, args)) for tx in optimizers]
+        cells = [f"{depth}, {form}", *(f"{x:.1f} + {y:.1f}" for x, y, _ in costs)]
+        cells += f"{sum(kfac[:2]) / sum(adam[:2]):.1f}", str(adam[2]), str(kfac[2])
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
