@@ -41,7 +41,7 @@ def plot(equation: Equation, runs: dict[str, Run], tried: list[Run], title: str)
         axes.set(title=name, xlabel="first coordinate", ylabel="second coordinate")
     figure.colorbar(image, ax=maps, label="absolute error")
     curves.set(xlabel="training time (seconds)", ylabel="relative L2 error", title=title)
-    curves.legend()
+    figure.legend(loc="outside lower left", ncols=3, frameon=False)
     return figure
 
 

@@ -1,8 +1,9 @@
 """Differential equations with known solutions, as losses of a physics-informed network."""
 
+import argparse
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -175,3 +176,17 @@ def adamw(
     loss_fn: Callable, args: tuple, steps: int, rate: float, b2: float = 0.95
 ) -> optax.GradientTransformation:
     return optax.adamw(lambda count: rate * warm_cosine(count / steps), b2=b2)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("equation", choices=EQUATIONS)
+    parser.add_argument("--steps", type=int, default=300, help="default: %(default)s")
+    args = parser.parse_args(argv)
+    run = Solver(EQUATIONS[args.equation], natural_gradient).run(args.steps)
+    for i, error in enumerate(run.errors, 1):
+        print(f"relative error after {i * run.steps // len(run.errors)} steps: {error:.1e}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,6 @@
 """The error that each optimizer reaches on a differential equation, in equal time.
 
     python -m benchmarks.natural.equations poisson2 poisson5 burgers
-    JAX_ENABLE_X64=1 python -m benchmarks.natural.equations poisson2 --optimizers natural_gradient
 
 Each optimizer gets its best number of points, and peers their best settings and boundary weight,
 on seed 0. The error is the median of three seeds.
