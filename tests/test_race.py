@@ -162,7 +162,7 @@ def test_the_report_charges_kfac_for_its_dear_first_steps(tmp_path):
 
 
 def test_the_manual_shows_the_saved_results():
-    page = (pathlib.Path(__file__).parents[1] / "docs" / "race.md").read_text("utf-8")
+    page = (pathlib.Path(__file__).parents[1] / "docs" / "benchmarks.md").read_text("utf-8")
     assert report.fill(page, report.tables(race.HERE / "results")) == page
 
 

@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
         add = phase.add_argument
         add("--results", type=pathlib.Path, default=HERE / "results", metavar="FOLDER")
         if name == "report":
-            add("--page", type=pathlib.Path, help="a page to fill in, such as docs/race.md")
+            add("--page", type=pathlib.Path, help="a page to fill in: docs/benchmarks.md")
         else:
             add("--tasks", nargs="+", choices=tasks.TASKS, default=tasks.TASKS)
             fashion_mnist.add_data_argument(phase)

@@ -225,7 +225,7 @@ class Descent:
         overlap = inner(direction, stacks.gather(total))
         signal = self.control.momentum.signal(count, size, overlap)
         feedback = self.control.adapt(feedback, count, signal)
-        proposal = Proposal(direction, sizes, rows)
+        proposal = Proposal(direction, sizes, rows, signal)
         steps, rate = self.control.step(stacks, roles, proposal, weights, count, feedback)
         return steps, (rate, feedback.gain)
 

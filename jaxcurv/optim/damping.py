@@ -72,9 +72,10 @@ class Damping:
             shifts[name] = even = _split(block, damping, name in stacks.vectors)
             if name not in stacks.vectors:
                 stack = stacks.stacks[name]
-                own = _by_input(block.a, evidence.before[name].a, evidence.weight, stack.biased)
+                rows, before = evidence.rows[name], evidence.before[name].a
+                own = _by_input(block.a, before, evidence.weight, stack.biased, rows[:, 0])
                 # A row that has a gradient was looked up at least once, however rare it is.
-                least = (stack.among(evidence.tables) / evidence.rows[name])[:, 0]
+                least = (stack.among(evidence.tables) / rows)[:, 0]
                 shifts[name] = Kronecker(jnp.maximum(even.a * tilt * own, least), even.g / tilt)
         return shifts, jnp.where(entries > 0, share * mean, guess)
 
@@ -97,7 +98,7 @@ def _variances(a: Array, biased: np.ndarray) -> tuple[Array, Array]:
     return squares - linalg.ratio(a[:, -1] ** 2, ones), last & (ones > 0)
 
 
-def _by_input(a: Array, before: Array, weight: Array, biased: np.ndarray) -> Array:
+def _by_input(a: Array, before: Array, weight: Array, biased: np.ndarray, rows: Array) -> Array:
     """The share of its factor's damping that each input gets.
 
     One input with a large scale or shift sets the mean eigenvalue, and would drown the others. So
@@ -106,11 +107,12 @@ def _by_input(a: Array, before: Array, weight: Array, biased: np.ndarray) -> Arr
     """
     (variances, bias), (earlier, _) = _variances(a, biased), _variances(before, biased)
     squares = linalg.diagonal(a)
-    # Below its rounding error a variance may be a constant's, unless all inputs are like that.
+    # Below its rounding error a variance may be a constant's, unless all inputs are like that. In
+    # a single row they always are.
     rounding = linalg.ROUNDING * jnp.finfo(a.dtype).eps * squares
     resolved = variances > rounding
     steady = resolved & (abs(variances - earlier) * weight < earlier / 2)
-    steady |= ~resolved.any(1, keepdims=True) & ~bias & (squares > 0)
+    steady |= ~resolved.any(1, keepdims=True) & ~bias & (squares > 0) & (rows > 1)
     variances = jnp.maximum(variances, rounding)
     logs = linalg.ratio(jnp.log(jnp.where(steady, variances, 1)).sum(1), steady.sum(1), jnp.inf)
     # The bias must be free to undo what a step does to the inputs' means.

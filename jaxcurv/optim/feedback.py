@@ -11,9 +11,11 @@ from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim.stacks import Named, Stacks, inner
 
 # Steps start at this share of their usual length, since the model may be trained already.
-FIRST_GAIN = 0.03
-# The gain grows by `exp(GROWTH · signal)` at each step. Beyond 1, it needs more signal than STEADY.
-GROWTH = 0.5
+FIRST_GAIN = 0.06
+# Up to 1, the gain grows by `exp(GROWTH · signal)` at each step: adapters reach it in about ten
+# steps, while a model that has nothing to learn stays far below it.
+GROWTH = 2
+# Beyond 1 it needs more signal than this, which only a batch with little noise gives.
 STEADY = 0.7
 # One batch may be odd, so one measurement changes nothing by more than this factor.
 CHANGE = 2
@@ -40,7 +42,7 @@ class Feedback(NamedTuple):
         """
         signal = jnp.clip(signal, 0, 1)
         earned = jnp.minimum(self.gain * jnp.exp(GROWTH * signal), 1)
-        lent = jnp.minimum(self.gain * jnp.exp(GROWTH * (share * signal - STEADY)), most)
+        lent = jnp.minimum(self.gain * jnp.exp((share * signal - STEADY) / CHANGE), most)
         return self._replace(gain=jnp.maximum(earned, lent).astype(self.gain.dtype))
 
     def after_loss(self, loss: Array, ratio: Array) -> "Feedback":

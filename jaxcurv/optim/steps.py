@@ -16,7 +16,7 @@ from jax import Array
 from jaxcurv._core import checks, kernels, linalg
 from jaxcurv.optim import momentum
 from jaxcurv.optim.damping import DECADE
-from jaxcurv.optim.feedback import Feedback
+from jaxcurv.optim.feedback import STEADY, Feedback
 from jaxcurv.optim.momentum import Momentum
 from jaxcurv.optim.roles import Roles
 from jaxcurv.optim.stacks import Named, Stack, Stacks
@@ -41,11 +41,19 @@ LINEAR_RADIUS = 0.06
 
 
 class Proposal(NamedTuple):
-    """The stacked direction `F⁻¹u`, each matrix's share of `uᵀF⁻¹u`, and its rows in a batch."""
+    """What the step rule is asked to scale.
+
+    Attributes:
+        direction: The stacked `F⁻¹u`.
+        sizes: Each matrix's share of `uᵀF⁻¹u`.
+        rows: Each matrix's rows in a batch.
+        signal: How far successive gradients agree, from 0 to 1.
+    """
 
     direction: Named
     sizes: Named
     rows: Named
+    signal: Any = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,11 +108,14 @@ class StepControl:
         """The stacked step and its learning rate, for `weights` by parameter."""
         reach, share = kernels.once(feedback.gain * self._decline(count)), self._share(count)
         rate, allowed = self._rates(proposal, count, feedback, reach)
+        trust = kernels.once(
+            jnp.minimum(feedback.gain, 1) * jnp.clip(proposal.signal / STEADY, 0, 1)
+        )
         weights, steps, rates, sizes = stacks.gather(weights), {}, {}, {}
         for name, x in proposal.direction.items():
             stack, rows = stacks.stacks[name], proposal.rows[name]
             sizes[name] = jnp.maximum(self._unit(stack, roles, x), _norm(weights[name]) / GROWN)
-            longest = self._radius(count, reach, rows) * sizes[name]
+            longest = self._radius(count, reach, rows, trust) * sizes[name]
             limit = linalg.ratio(longest, _norm(x), jnp.inf)
             if self.learning_rate is None and self.trust_radius is None:
                 # A linear block needs no trust region. It may promise no more than the first loss,
@@ -144,13 +155,14 @@ class StepControl:
         allowed = kernels.once(jnp.minimum(rate, jnp.sqrt(linalg.ratio(bound, size, jnp.inf))))
         return allowed if self.learning_rate is None else rate, allowed
 
-    def _radius(self, count: Array, reach: Array, rows: Array) -> Any:
+    def _radius(self, count: Array, reach: Array, rows: Array, trust: Array) -> Any:
+        """The radius goes by the batch's size, or by the `trust` that its signal earns."""
         if self.trust_radius is not None:
             return checks.at_step(self.trust_radius, count)
         if self.learning_rate is not None:
             return WIDE_RADIUS
         usual = jnp.minimum(RADIUS * jnp.sqrt(rows), WIDE_RADIUS)
-        return jnp.minimum(usual * reach, jnp.maximum(usual, LINEAR_RADIUS))
+        return jnp.clip(usual * reach, trust * LINEAR_RADIUS, jnp.maximum(usual, LINEAR_RADIUS))
 
     def _unit(self, stack: Stack, roles: Roles, matrices: Array) -> Any:
         """The size of new weights. The usual initialisations give a matrix columns of length 1."""

@@ -67,11 +67,13 @@ def test_factors_are_debiased_averages_that_refresh_on_their_periods(x64):
     np.testing.assert_allclose(states.damping, [0.1, 0.1, 0.1, 0.4, 0.4], rtol=1e-6)
 
 
-def test_chosen_damping_is_a_twentieth_of_the_mean_eigenvalue(x64):
-    tx = jaxcurv.scale_by_kfac(regression, (INPUTS[0],), mode="exact")
-    updates, _ = updates_for(tx, W[None], INPUTS[:1])
-    a = moments(INPUTS[0])
-    np.testing.assert_allclose(updates[0], damped_inverse(a, np.trace(a) / 3 / 20) @ W, rtol=1e-9)
+def test_chosen_damping_is_a_share_of_each_factors_mean_eigenvalue(x64):
+    x = INPUTS[:1] / [1, 3, 0.2]
+    tx = jaxcurv.scale_by_kfac(regression, (x[0],), mode="exact")
+    updates, _ = updates_for(tx, W[None], x)
+    a = moments(x[0])
+    expected = np.linalg.solve(a + 0.6 * np.trace(a) / 3 * np.eye(3), W) / 1.25
+    np.testing.assert_allclose(updates[0], expected, rtol=1e-9)
 
 
 def test_momentum_schedule_norm_constraint_and_decay_follow_their_formulas(x64):
@@ -98,14 +100,14 @@ def test_momentum_schedule_norm_constraint_and_decay_follow_their_formulas(x64):
     np.testing.assert_allclose(states.learning_rate, [0.25, 0.5, 0.75])
 
 
-def first_update(**options):
+def first_update(params=PARAMS, **options):
     tx = jaxcurv.kfac(loss_fn, (X, Y), mode="empirical", damping=0.01, **options)
 
     def run(params):
         grads = jax.grad(loss_fn)(params, X, Y)
         return tx.update(grads, tx.init(params), params, loss_args=(X, Y))[0]
 
-    return jax.jit(run)(PARAMS)
+    return jax.jit(run)(params)
 
 
 @functools.cache
@@ -129,14 +131,13 @@ def test_each_block_stops_at_the_edge_of_its_trust_region():
     np.testing.assert_allclose(norms, 1e-3 * np.sqrt([3, 6]), rtol=1e-4)
 
 
-def test_a_schedule_scales_the_step_and_shrinks_matrices_by_its_squared_length():
-    plain, halved = first_update(), first_update(schedule=lambda count: 0.5 / (count + 1))
-    expected = dict(plain)
-    for block, size in (("u",), math.sqrt(3)), (("w", "b"), math.sqrt(6)):
-        length = np.linalg.norm(flat([plain[k] for k in block])) / size
-        expected |= {k: plain[k] - length**2 / 4 * PARAMS[k] for k in block}
-    assert np.abs(flat(expected) - flat(plain)).max() > 1e-4
-    np.testing.assert_allclose(flat(halved), flat(expected) / 2, atol=1e-6)
+def test_a_schedule_scales_the_step_and_shrinks_inner_matrices_by_its_squared_length(x64):
+    params = jax.tree.map(np.float64, PARAMS)
+    plain, halved = (first_update(params, schedule=x) for x in (None, lambda t: 0.5 / (t + 1)))
+    length = np.linalg.norm(flat([plain["w"], plain["b"]])) / math.sqrt(6)
+    expected = plain | {k: plain[k] - length**2 / 4 * params[k] for k in ("w", "b")}
+    assert np.abs(flat(expected) - flat(plain)).max() > 1e-7
+    np.testing.assert_allclose(flat(halved), flat(expected) / 2, rtol=0, atol=1e-10)
 
 
 def test_a_schedule_beside_a_learning_rate_scales_it_and_the_decay():

@@ -6,14 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcurv import losses
+from jaxcurv._estimation.options import Options
 from jaxcurv._matrices.blocks import Kronecker
 from jaxcurv._matrices.layout import Layout, Place
 from jaxcurv._matrices.regions import Region
-from jaxcurv.optim.damping import Damping
+from jaxcurv.optim.damping import Damping, Evidence
+from jaxcurv.optim.feedback import Feedback
+from jaxcurv.optim.inverses import WIDE, invert
+from jaxcurv.optim.momentum import Momentum
 from jaxcurv.optim.preconditioner import FactorInverses
+from jaxcurv.optim.roles import Roles
 from jaxcurv.optim.running import RunningFactors
 from jaxcurv.optim.stacks import Stacks
-from jaxcurv.optim.steps import Feedback, StepControl
+from jaxcurv.optim.steps import Proposal, StepControl
 from tests.dense_answers import assert_close, normal
 
 A, G = (x @ x.mT for x in (normal(1, 3, 5), normal(1, 2, 5)))
@@ -24,33 +30,88 @@ def batch(scale):
     return {"w": {"a": A, "rows": np.ones(1), "g": scale * G}}
 
 
+PLACE = Place("w", Region("w", (3, 2), ((0, 3), (0, 2)), (0, 1), (1, 3, 2)))
+STACKS = Stacks(Layout((PLACE,), ()), batch(1), {"w": V[0]})
+
+
 def test_running_factors_average_the_batches_that_are_finite_and_not_empty(x64):
     part = RunningFactors(decay=0.5)
     state, flags = part.init(batch(1), float), []
     for scale in 1, np.nan, 0, 4:
-        state, *found = jax.jit(part.update)(state, batch(scale), True)
+        state, *found = jax.jit(part.update)(state, batch(scale), 1.0)
         flags.append(list(map(bool, found)))
     assert flags == [[True, True], [False, False], [True, False], [True, True]]
     assert_close(state.statistics, batch((0.5 * 1 + 4) / 1.5))
 
 
+def damping_of(a, g, given=None, before=None):
+    earlier = {"w": Kronecker(a if before is None else before, g)}
+    evidence = Evidence(earlier, jnp.array(1.0), 1.0, jnp.array(7.0), {"w": np.ones((1, 1, 1))}, ())
+    shifts, damping = Damping(given).choose(STACKS, {"w": Kronecker(a, g)}, 3, evidence)
+    return shifts["w"].a[0], shifts["w"].g[0], damping
+
+
 def test_damping_is_the_one_given_or_follows_the_mean_eigenvalue(x64):
-    factors = {"w": Kronecker(A, G), "unreached": Kronecker(A, 0 * G)}
-    assert Damping(lambda count: 2.0 * count).choose(factors, 3)[0]["w"] == 6
-    chosen, mean = Damping(None).choose(factors, 0)[0], np.trace(np.kron(A[0], G[0])) / 6
-    assert_close([chosen["w"], chosen["unreached"]], [mean / 20, mean])
+    a = np.diag([1.0, 2.0, 3.0])[None]
+    on_a, on_g, damping = damping_of(a, G, lambda count: 2.0 * count)
+    assert_close([on_a[0] * on_g[0], damping], [6.0, 6.0])
+    on_a, on_g, _ = damping_of(a, G)
+    assert_close([on_a, on_g], [np.full(3, 0.6 * 2), [0.25 * np.trace(G[0]) / 2]])
+    assert damping_of(a, 0 * G)[2] == 7  # The gradient's length.
+
+
+def test_an_input_of_small_scale_is_damped_less_unless_it_is_rare(x64):
+    a = np.diag([1e-4, 3.0, 3.0])[None]
+    assert_close(damping_of(a, G)[0][0], 0.6 * 10 * 1e-4)
+    assert_close(damping_of(a, G, before=a * [[0.1], [1], [1]])[0], np.full(3, 0.2 * a.sum()))
 
 
 def test_the_preconditioner_solves_with_its_factors(x64):
     part, factors = FactorInverses(), {"w": Kronecker(A, G)}
-    state = jax.jit(lambda: part.refresh(part.init(factors), factors, {"w": 0.0}, set()))()
-    assert_close(part.apply(state, {"w": V}), np.linalg.solve(np.kron(A[0], G[0]), V.ravel()))
+    shifts = {"w": Kronecker(jnp.array([[1.0, 2.0, 3.0]]), jnp.zeros((1, 1)))}
+    state = jax.jit(lambda: part.refresh(part.init(factors), factors, shifts))()
+    dense = np.kron(A[0] + np.diag([1, 2, 3]), G[0])
+    assert_close(part.apply(state, {"w": V}), np.linalg.solve(dense, V.ravel()))
+
+
+def test_a_wide_inverse_is_kept_until_its_matrix_has_drifted():
+    old = np.eye(WIDE, dtype=np.float32)[None]
+    renew = jax.jit(lambda scale: invert([scale * old], None, [old])[0])
+    np.testing.assert_array_equal(renew(1.1), old)
+    np.testing.assert_allclose(renew(2.0), old / 2, rtol=1e-6)
+
+
+def test_the_signal_is_one_for_equal_gradients_and_zero_for_independent_ones():
+    part = Momentum(0.9)
+
+    @jax.jit
+    def signals(grads):
+        def step(total, pair):
+            count, g = pair
+            u = part.smooth(count, total, {"w": g})["w"]
+            return part.add(count, total, {"w": g}), part.signal(count, u @ u, u @ total["w"])
+
+        return jax.lax.scan(step, {"w": 0 * grads[0]}, (jnp.arange(30), grads))[1][1:]
+
+    noise = np.random.default_rng(0).normal(size=(30, 20_000)).astype(np.float32)
+    np.testing.assert_allclose(signals(noise[[0] * 30]), 1, atol=1e-3)
+    np.testing.assert_allclose(signals(noise), 0, atol=0.05)
+
+
+def test_only_parameters_that_the_outputs_are_affine_in_count_as_linear():
+    def loss(p, ids):
+        hidden = jnp.tanh(p["table"][ids] @ p["inner"]) @ p["down"]
+        return losses.l2_loss((hidden @ p["head"] + p["bias"][None]) / 2).mean()
+
+    shapes = {"table": (7, 3), "inner": (3, 4), "down": (4, 5), "head": (5, 2), "bias": (2,)}
+    params = {name: jnp.ones(shape) for name, shape in shapes.items()}
+    roles = Roles.of(Options(loss, "exact").plan(params, (jnp.arange(6),)))
+    assert roles == Roles(frozenset({"table"}), frozenset({"head", "bias"}), 12)
 
 
 def test_the_step_rule_stops_at_the_norm_constraint(x64):
-    place = Place("w", Region("w", (3, 2), ((0, 3), (0, 2)), (0, 1), (1, 3, 2)))
-    stacks = Stacks(Layout((place,), ()), batch(1), {"w": V[0]})
-    part = StepControl(2.0, None, None, math.inf, norm_constraint=0.25)
-    feedback = Feedback(*jnp.ones(3))
-    step, _ = part.step(stacks, {"w": V}, jnp.array(4.0), {"w": V[0]}, jnp.array(0), feedback)
+    part = StepControl(2.0, None, Momentum(None), math.inf, norm_constraint=0.25)
+    proposal = Proposal({"w": V}, {"w": jnp.full((1, 1, 1), 4.0)}, {"w": jnp.ones((1, 1, 1))})
+    known = {"w": V[0]}, jnp.array(0), Feedback(*jnp.ones(3))
+    step, _ = part.step(STACKS, Roles(frozenset(), frozenset(), 1), proposal, *known)
     assert_close(step, -0.25 * V)
