@@ -1,4 +1,4 @@
-"""On its defaults, `kfac` copes with what users bring: raw features, flat losses, trained models."""
+"""On its defaults, `kfac` copes with raw features, flat losses and trained models."""
 
 import functools
 
