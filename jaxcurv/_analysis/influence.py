@@ -123,8 +123,8 @@ def self_influence(
 ) -> Array:
     """Each example's `influence` on itself, `gᵀ (curvature + damping)⁻¹ g`, in one pass.
 
-    It is large where no other example supports this one, as with a wrong label. The arguments are
-    those of `influence`.
+    It is large where no other example supports this one, as with a wrong label (Koh and Liang,
+    2017). The arguments are those of `influence`.
     """
     train = Batches.of("train", train, progress)
     problem, curvature, names = _prepare(f, params, curvature, damping, wrt, solver)

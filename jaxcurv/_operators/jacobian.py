@@ -259,6 +259,7 @@ def jacobian(f: Callable, params: PyTree, *args: Any, wrt: PyTree = None) -> Jac
     It has a row for each entry of `out`. Rows, norms and kernels take one backward pass of the
     whole batch for each output of one example, and keep a layer's rows as outer products. They stay
     exact where examples interact or a parameter is in no layer, but then take a pass for each row.
+    The norms follow Goodfellow (2015), and the kernel Novak, Sohl-Dickstein and Schoenholz (2022).
 
     Args:
         f: A pure function that returns one real array, with the examples on its leading axis. It
