@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxcurv
 from examples import cartpole, demo, helium, ising
 from examples.equations import EQUATIONS
 
@@ -41,7 +42,9 @@ def test_heliums_local_energy_is_that_of_two_orbitals(monkeypatch):
     assert jax.jit(helium.local_energy)(None, x) == pytest.approx(-4 + 1 / 0.5, abs=1e-4)
 
 
-def test_the_pole_stands_although_no_reward_is_positive(capsys):
-    cartpole.main(["--steps", "26", "--rewards", "negative"])
-    lengths = [int(line.split()[-4]) for line in capsys.readouterr().out.splitlines()]
-    assert lengths[0] < 50 and max(lengths) > 180
+def test_the_pole_stands_although_no_reward_is_positive():
+    tx = jaxcurv.natural_gradient(cartpole.loss_fn, cartpole.example_args())
+    run = jax.jit(lambda key: cartpole.train(tx, 25, key, cartpole.REWARDS["negative"]))
+    # Rounding can send one run another way.
+    lengths = np.array([run(jax.random.key(seed)) for seed in range(5)])
+    assert np.median(lengths[:, 0]) < 50 and np.median(lengths.max(1)) > 190
