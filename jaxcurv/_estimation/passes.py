@@ -160,7 +160,7 @@ class Passes:
     def _reduce(self, uses: list[Linear], caught: list[Rows]) -> Sums:
         totals = []
         for use, rows in zip(uses, caught, strict=True):
-            rows = self.by_example(use, rows)
+            rows = self.by_example(use, rows, by_position=True)
             a = jax.vmap(functools.partial(sum_inputs, use.tap))(rows)
             totals.append((a, rows.g.sum(1), rows.live.sum(1)))
         a, g, count = (functools.reduce(jnp.add, parts) for parts in zip(*totals, strict=True))
@@ -172,9 +172,9 @@ class Passes:
             cap.gram(g),
         )
 
-    def by_example(self, use: Linear, rows: Rows) -> Rows:
+    def by_example(self, use: Linear, rows: Rows, by_position: bool = False) -> Rows:
         """A use's rows as `(examples, rows of one example, stack, features)`."""
-        place = self.plan.row_examples(use)
+        place = self.plan.row_examples(use, by_position)
         if place is None:
             raise ValueError(
                 f"The rows that {use.region.name} multiplies cannot be matched to examples, as "

@@ -198,12 +198,15 @@ class Plan:
         }
         return [name for name in tapped if any(map(uses.flow.interacts, ops[name]))]
 
-    def row_examples(self, use: Linear) -> Examples | None:
-        """Which example each of a use's rows belongs to, if that can be told."""
+    def row_examples(self, use: Linear, by_position: bool = False) -> Examples | None:
+        """Which example each of a use's rows belongs to, if that can be told.
+
+        `by_position` is for who only groups the rows, and does not need each example's gradient.
+        """
         tap, shape = use.tap, use.tap.op.outputs[0].shape
         if self.spreads(tap.op):
             return Examples(0, tap.num_rows, self.examples)
-        place = self.uses.flow.place(tap.op)
+        place = (self.uses.flow.position if by_position else self.uses.flow.place)(tap.op)
         if place is None or place == SINGLE:
             return place
         if place.axis not in tap.row_axes:

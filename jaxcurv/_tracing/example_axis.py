@@ -243,6 +243,11 @@ class Flow:
         """Where the examples are in the first result of `op` that has them."""
         return next((self.places[node] for node in op.outputs if node in self.places), None)
 
+    def position(self, op: Op) -> Examples | None:
+        """As `place`, but a sum over the batch may reach every example too, as in centring."""
+        places = (_agreed(self._claims[node], normalises=True) for node in op.outputs)
+        return next(filter(None, places), None)
+
     def interacts(self, op: Op) -> bool:
         """Whether batch norm comes after `op`, so that an example's part affects the others too."""
         return not self._pooled.isdisjoint(op.outputs)
