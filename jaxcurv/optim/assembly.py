@@ -19,7 +19,7 @@ from jaxcurv._estimation.passes import outline
 from jaxcurv._layers.plan import Plan
 from jaxcurv.optim import inputs
 from jaxcurv.optim.curvature import Curvature, Refresher
-from jaxcurv.optim.feedback import FIRST_GAIN, Feedback, predicted_change, reduction
+from jaxcurv.optim.feedback import Feedback, first_gain, predicted_change, reduction
 from jaxcurv.optim.inputs import Source
 from jaxcurv.optim.roles import Roles
 from jaxcurv.optim.stacks import Named, Stacks, inner
@@ -177,9 +177,12 @@ class Descent:
         frozen = inputs.frozen_names(self.frozen, params)
         state = self.scaling.init(params, frozen)
         self._decayed(params)
-        starts = 0, 1, 0, 0, FIRST_GAIN
+        leaves = inputs.floats(params, without=frozen)
+        plan = self.scaling.plan(params, leaves)
+        names = {place.weight.name for place in plan.kronecker} - Roles.of(plan).linear
+        starts = 0, 1, 0, 0, first_gain([leaves[name] for name in sorted(names)])
         rate, ratio, *feedback = (jnp.full_like(state.damping, x) for x in starts)
-        zeros = jax.tree.map(jnp.zeros_like, inputs.floats(params, without=frozen))
+        zeros = jax.tree.map(jnp.zeros_like, leaves)
         return KfacState(*state, rate, ratio, Feedback(*feedback), zeros)
 
     def update(

@@ -12,6 +12,8 @@ from jaxcurv.optim.stacks import Named, Stacks, inner
 
 # Steps start at this share of their usual length, since the model may be trained already.
 FIRST_GAIN = 0.06
+# An inner matrix of zeros, such as a new adapter's, is not trained, and they start at this share.
+BLANK_GAIN = 0.5
 # Up to 1, the gain grows by `exp(GROWTH · signal)` at each step: adapters reach it in about ten
 # steps, while a model that has nothing to learn stays far below it.
 GROWTH = 2
@@ -56,6 +58,12 @@ class Feedback(NamedTuple):
             jnp.maximum(abs(loss), self.recent_loss / CHANGE**2),
             jnp.maximum(gain, FIRST_GAIN**2),
         )
+
+
+def first_gain(inner_matrices: list[Array]) -> Array:
+    """The gain to start with, for the weights of the layers that are not linear in the outputs."""
+    blank = jnp.array([~x.any() for x in inner_matrices], bool).any()
+    return jnp.where(blank, BLANK_GAIN, FIRST_GAIN)
 
 
 def reduction(loss: Callable[[Named], Array], step: Named, predicted: Array) -> tuple[Array, Array]:

@@ -153,9 +153,7 @@ def test_fine_tuning_learns_a_new_task_and_does_not_forget_an_old_one(adapters):
     before, after, _ = race(batches((30, 64), 0), batches((4096,), 0))
     assert after < 1.01 * before
     before, after, best_adam = race(batches((30, 64), 0.5), batches((4096,), 0.5))
-    assert best_adam < 0.9 * before
-    # The share of the best Adam's gain. Adapters this small are held back by their trust region.
-    assert (before - after) / (before - best_adam) > (0.75 if adapters else 1)
+    assert after < 1.01 * best_adam < 0.9 * before
 
 
 def test_frozen_parameters_have_no_update_no_state_and_no_part_in_the_step():
