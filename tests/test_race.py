@@ -177,7 +177,7 @@ def line():
         return jaxcurv.losses.squared_error(x @ params["w"], y).mean()
 
     data = (x[:64], y[:64]), (x[None, 64:], y[None, 64:])
-    return tasks.Task("mlp", lambda key: {"w": jnp.full((3, 2), 0.5)}, loss_fn, *data, 16, 20)
+    return tasks.Task("mlp", lambda key: {"w": jnp.full((3, 2), 0.5)}, loss_fn, *data, 16, 60)
 
 
 def test_a_tiny_race_fills_its_row_and_repeats_no_run(line, tmp_path, monkeypatch, capsys):
