@@ -62,8 +62,9 @@ class Feedback(NamedTuple):
 
 def first_gain(inner_matrices: list[Array]) -> Array:
     """The gain to start with, for the weights of the layers that are not linear in the outputs."""
-    blank = jnp.array([~x.any() for x in inner_matrices], bool).any()
-    return jnp.where(blank, BLANK_GAIN, FIRST_GAIN)
+    blank = jnp.array([~x.any() for x in inner_matrices], bool)
+    # If all are zeros, they may only stand in for the weights' shapes.
+    return jnp.where(blank.any() & ~blank.all(), BLANK_GAIN, FIRST_GAIN)
 
 
 def reduction(loss: Callable[[Named], Array], step: Named, predicted: Array) -> tuple[Array, Array]:
