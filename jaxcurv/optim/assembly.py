@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -88,9 +88,12 @@ class Scaling:
         example = self.example_params, self.example_args
         return inputs.example_plan(self.options, params, *example, list(leaves))
 
-    def init(self, params: PyTree, frozen: Collection[str] = ()) -> ScaleByKfacState:
-        leaves = inputs.floats(params, without=frozen)
-        plan = self.plan(params, leaves)
+    def init(self, params: PyTree) -> ScaleByKfacState:
+        leaves = inputs.floats(params)
+        return self.start(self.plan(params, leaves), leaves)
+
+    def start(self, plan: Plan, leaves: Named) -> ScaleByKfacState:
+        """The first state for `leaves`, whose blocks are those of `plan`."""
         shapes = outline(self.options, plan)
         curvature = self.refresher.init(Stacks(plan.layout, shapes, leaves), shapes)
         return ScaleByKfacState(
@@ -174,11 +177,10 @@ class Descent:
         return [] if off else sorted(names)
 
     def init(self, params: PyTree) -> KfacState:
-        frozen = inputs.frozen_names(self.frozen, params)
-        state = self.scaling.init(params, frozen)
-        self._decayed(params)
-        leaves = inputs.floats(params, without=frozen)
+        leaves = inputs.floats(params, without=inputs.frozen_names(self.frozen, params))
         plan = self.scaling.plan(params, leaves)
+        state = self.scaling.start(plan, leaves)
+        self._decayed(params)
         names = {place.weight.name for place in plan.kronecker} - Roles.of(plan).linear
         starts = 0, 1, 0, 0, first_gain([leaves[name] for name in sorted(names)])
         rate, ratio, *feedback = (jnp.full_like(state.damping, x) for x in starts)
@@ -241,9 +243,7 @@ class Descent:
         if any(mark.loss.scored for mark in model.marks):
             # A cost says nothing about a step. The scores' weights are the Fisher metric's unit.
             axis_name = self.scaling.options.axis_name
-            weights = model.weights(lambda *like: replicas.vary(jnp.zeros(*like), axis_name))
-            pairs = zip(model.marks, weights, strict=True)
-            unit = sum(abs(w).sum() for mark, w in pairs if mark.loss.scored)
+            unit = sum(abs(w).sum() for w in inputs.scored_weights(model, axis_name))
             loss, ratio = replicas.pmean(unit, axis_name), state.reduction_ratio
         else:
             steps = _by_parameter(source.stacks, stacked, grads)

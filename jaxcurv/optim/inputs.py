@@ -23,7 +23,7 @@ from jaxcurv._matrices.factors import Factors, without_experts
 from jaxcurv._matrices.layout import Layout
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv._tracing.channels_last import channels_last
-from jaxcurv._tracing.model import check_total, real_params
+from jaxcurv._tracing.model import Model, check_total, real_params
 from jaxcurv.optim.stacks import Named, Stacks
 
 _NO_BATCH = """\
@@ -89,7 +89,7 @@ def like(grads: PyTree, updates: Mapping[str, Array]) -> PyTree:
     )
 
 
-def _whole(params: PyTree, whole: PyTree, remedy: str) -> PyTree:
+def whole_params(params: PyTree, whole: PyTree, remedy: str) -> PyTree:
     """All the parameters that the loss needs, of which optax may have hidden some in `params`."""
     if whole is not None:
         return as_arrays(whole)
@@ -106,7 +106,7 @@ def example_plan(
     options: Options, params: PyTree, example_params: PyTree, example_args: tuple, names: list[str]
 ) -> Plan:
     """The blocks of the parameters `names`, on the example."""
-    whole = _whole(params, example_params, "Build it with example_params=params.")
+    whole = whole_params(params, example_params, "Build it with example_params=params.")
     plan = options.plan(whole, example_args, names)
     modes.check_marks(options.kind, plan.model.marks)
     if not plan.layout.blocks and not plan.layout.diagonals:
@@ -156,6 +156,12 @@ def batch_loss(options: Options, whole: PyTree, args: tuple) -> Callable[[Mappin
     return loss
 
 
+def scored_weights(model: Model, axis_name: replicas.AxisName) -> list[Array]:
+    """This replica's weights of the losses that `losses.score_function` marks."""
+    weights = model.weights(lambda *like: replicas.vary(jnp.zeros(*like), axis_name))
+    return [w for mark, w in zip(model.marks, weights, strict=True) if mark.loss.scored]
+
+
 def source(
     options: Options,
     grads: Named,
@@ -174,7 +180,7 @@ def source(
             raise ValueError(_NO_BATCH)
         return _ready(factors, grads, None, None)
     args = check_args("loss_args", loss_args)
-    whole = _whole(params, loss_params, "Call update(..., loss_params=params).")
+    whole = whole_params(params, loss_params, "Call update(..., loss_params=params).")
     loss = batch_loss(options, whole, args)
     plan = options.plan(own_params(whole, axis_name), args, list(grads))
     if factors is not None:

@@ -91,7 +91,7 @@ class _Optimizer:
         # `optax.tree_map_params` passes a stand-in with no leaves, to see where it ends up.
         if jax.tree.leaves(params):
             remedy = "Build it with example_params=params."
-            self._trace(inputs._whole(params, self.example_params, remedy), self.example_args)
+            self._trace(inputs.whole_params(params, self.example_params, remedy), self.example_args)
             frozen = inputs.frozen_names(self.frozen, params)
             moving = {
                 name: jnp.zeros_like(x, linalg.statistics_dtype(jnp.result_type(x)))
@@ -141,7 +141,7 @@ class _Optimizer:
             raise ValueError(_NO_BATCH)
         replicas.check_bound(axis_name)
         args = inputs.check_args("loss_args", args)
-        whole = inputs._whole(params, whole, "Call update(..., loss_params=params).")
+        whole = inputs.whole_params(params, whole, "Call update(..., loss_params=params).")
         last = trees.named_leaves(old.momentum)
         inputs.check_state(last, grads)
         model = self._trace(own_params(whole, axis_name), args)
@@ -189,9 +189,8 @@ class _Optimizer:
         if not any(mark.loss.scored for mark in model.marks):
             return Search(self.settings, count)
         axis_name = self.options.axis_name
-        weights = model.weights(lambda *outline: replicas.vary(jnp.zeros(*outline), axis_name))
-        pairs = zip(model.marks, weights, strict=True)
-        total = sum(jnp.sum(modes.root_weight(w) ** 2) for mark, w in pairs if mark.loss.scored)
+        weights = inputs.scored_weights(model, axis_name)
+        total = sum(jnp.sum(modes.root_weight(w) ** 2) for w in weights)
         return Bound(self.settings, count, replicas.pmean(total, axis_name))
 
     def _direction(
