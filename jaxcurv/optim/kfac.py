@@ -154,9 +154,9 @@ def kfac(
             weight matrices shrink a little while steps are long, to offset the noise that they add.
         momentum: The decay of the sum of gradients. By default it rises from 0.8 to 0.9.
         trust_radius: The most that a step may change a block, relative to the size of its weights.
-            By default it is `0.0025 √n` for a batch of `n` examples or tokens, and at most 0.25.
-            With a `learning_rate` it is 0.25, and shortens the step as a whole. `math.inf` turns
-            it off.
+            By default it is `0.0025 √n` for a batch of `n` examples or tokens, and at most 0.25;
+            agreeing gradients widen a smaller one to 0.06, and an output layer has none. With a
+            `learning_rate` it is 0.25, and shortens the step as a whole. `math.inf` turns it off.
         norm_constraint: A bound `c` that scales a step by `min(1, √(c / (η² uᵀF⁻¹u)))`. By default
             it is 0.3% of the first loss, and at most the recent one. With a `learning_rate` there
             is none by default.
