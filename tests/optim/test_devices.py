@@ -168,7 +168,7 @@ def test_factors_of_different_sizes_go_to_different_replicas(monkeypatch):
     def whose(matrices):
         return jnp.zeros_like(matrices) + lax.axis_index("i")
 
-    monkeypatch.setattr("jaxcurv.optim.inverses._cholesky_inverse", whose)
+    monkeypatch.setitem(invert.__globals__, "_cholesky_inverse", whose)
     factors = [jnp.ones((stack, n, n)) for stack, n in [(1, 2), (2, 5), (1, 3), (1, 5)]]
     found = jax.pmap(lambda _: invert(factors, "i"), "i")(jnp.arange(8))
     assert [x[0, :, 0, 0].tolist() for x in found] == [[4], [0, 1], [3], [2]]
