@@ -150,8 +150,8 @@ def plot(folder: pathlib.Path) -> None:
     from matplotlib import ticker
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 7.5), layout="constrained")
-    *panels, corner = figure.subplots(3, 4).flat
+    figure = Figure(figsize=(14, 7.5), layout="constrained")
+    *panels, gap, corner = figure.subplots(3, 5).flat
     lines = {}
     for name, axes in zip(tasks.TASKS, panels, strict=True):
         task = Results(name, folder)
@@ -164,6 +164,7 @@ def plot(folder: pathlib.Path) -> None:
         axes.set_xlim(left=0)
         axes.yaxis.set_major_locator(ticker.MaxNLocator(5))
     figure.supylabel("held-out loss at the end of a run")
+    gap.axis("off")
     corner.axis("off")
     corner.legend(lines.values(), lines.keys(), loc="center", frameon=False)
     figure.savefig(folder / "curves.png", dpi=90)

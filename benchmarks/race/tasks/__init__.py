@@ -9,8 +9,8 @@ from examples import fashion_mnist
 
 __all__ = ["HELD_OUT", "TASKS", "TUNING", "Run", "Task", "decay", "final_loss", "load"]
 
-TUNING = ("mlp", "transformer", "lstm", "flow", "image", "finetune", "autoencoder")
-HELD_OUT = ("vit", "cnn", "gru", "pinn")
+TUNING = ("mlp", "transformer", "lstm", "flow", "image", "finetune", "autoencoder", "cnn", "pinn")
+HELD_OUT = ("vit", "gru", "resnet", "helmholtz")
 TASKS = TUNING + HELD_OUT
 
 

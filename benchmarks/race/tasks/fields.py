@@ -60,7 +60,36 @@ def pinn() -> Task:
 
     init = functools.partial(layers.init_mlp, sizes=(2, 32, 32, 32, 32, 1), draw=layers.GLOROT)
     train, test = draw(2**17), in_batches(draw(2**15), 32, 1024)
-    return Task("pinn", init, loss_fn, train, test, 512, 1000, held_out=True)
+    return Task("pinn", init, loss_fn, train, test, 512, 1000)
 
 
-TASKS = {task.__name__: task for task in (image, pinn)}
+def helmholtz() -> Task:
+    """`Δu + u = q` on [-1, 1]², zero on the edge, with the solution `sin πx sin 4πy`.
+
+    The problem is that of Wang, Teng and Perdikaris (2021). The residual is divided by its scale.
+    """
+    rng = np.random.default_rng(0)
+    scale = 17 * np.pi**2 - 1
+
+    def draw(count: int) -> Batch:
+        inside, edge = rng.uniform(-1, 1, (2, count, 2)).astype(np.float32)
+        edge[::2, 1], edge[1::2, 0] = np.sign(edge[::2, 1]), np.sign(edge[1::2, 0])
+        return inside, edge, -np.sin(np.pi * inside[:, 0]) * np.sin(4 * np.pi * inside[:, 1])
+
+    def loss_fn(params: Params, inside: Array, edge: Array, source: Array) -> Array:
+        def u(points: Array) -> Array:
+            return layers.mlp(params, points, jnp.tanh)[:, 0]
+
+        def bend(unit: np.ndarray) -> Array:
+            along = (jnp.broadcast_to(unit, inside.shape),)
+            return jax.jvp(lambda p: jax.jvp(u, (p,), along)[1], (inside,), along)[1]
+
+        left = (sum(map(bend, np.eye(2, dtype=np.float32))) + u(inside)) / scale
+        return losses.squared_error(left, source).mean() + losses.squared_error(u(edge)).mean()
+
+    init = functools.partial(layers.init_mlp, sizes=(2, 48, 48, 48, 1), draw=layers.GLOROT)
+    train, test = draw(2**17), in_batches(draw(2**14), 16, 1024)
+    return Task("helmholtz", init, loss_fn, train, test, 256, 1000, held_out=True)
+
+
+TASKS = {task.__name__: task for task in (image, pinn, helmholtz)}

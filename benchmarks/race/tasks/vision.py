@@ -23,6 +23,11 @@ def _classifier(logits: Callable[[Params, Array], Array]) -> Callable[..., Array
     return loss_fn
 
 
+def _convolve(x: Array, kernel: Array, stride: int = 1) -> Array:
+    layout = "NHWC", "HWIO", "NHWC"
+    return jax.lax.conv_general_dilated(x, kernel, [stride] * 2, "SAME", dimension_numbers=layout)
+
+
 def mlp(train: Split, test: Split) -> Task:
     """A ReLU classifier, 784-128-128-10."""
     train, test = ((x.reshape(len(x), -1), y) for x, y in (train, test))
@@ -100,14 +105,39 @@ def cnn(train: Split, test: Split) -> Task:
     def logits(params: Params, x: Array) -> Array:
         x = x[..., None]
         for layer, stride in zip(params["layers"], (2, 2, 1, 2), strict=True):
-            x = jax.lax.conv_general_dilated(
-                x, layer["w"], (stride, stride), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-            )
-            x = jax.nn.relu(layers.norm(layer, x, axis=(0, 1, 2)))
+            x = jax.nn.relu(layers.norm(layer, _convolve(x, layer["w"], stride), axis=(0, 1, 2)))
         return layers.dense(params["head"], x.mean((1, 2)))
 
     test = in_batches(test, 10, 500)
-    return Task("cnn", init, _classifier(logits), train, test, 64, 300, held_out=True)
+    return Task("cnn", init, _classifier(logits), train, test, 64, 300)
 
 
-TASKS = {task.__name__: task for task in (mlp, autoencoder, flow, vit, cnn)}
+def resnet(train: Split, test: Split) -> Task:
+    """4×4 patches, then two residual blocks of 3×3 convolutions of width 24 with layer norm."""
+    width = 24
+
+    def init(key: Array) -> Params:
+        patches, head, *keys = jax.random.split(key, 6)
+        kernels = [layers.HE(k, (3, 3, width, width)) for k in keys]
+        blocks = [
+            {"norm": layers.init_norm(width), "first": first, "second": second / 2}
+            for first, second in zip(kernels[::2], kernels[1::2], strict=True)
+        ]
+        return {
+            "patches": layers.HE(patches, (4, 4, 1, width)),
+            "blocks": blocks,
+            "head": layers.init_dense(head, width, 10),
+        }
+
+    def logits(params: Params, x: Array) -> Array:
+        x = _convolve(2 * x[..., None] - 1, params["patches"], 4)
+        for block in params["blocks"]:
+            hidden = _convolve(layers.norm(block["norm"], x), block["first"])
+            x = x + _convolve(jax.nn.relu(hidden), block["second"])
+        return layers.dense(params["head"], jax.nn.relu(x).mean((1, 2)))
+
+    test = in_batches(test, 10, 500)
+    return Task("resnet", init, _classifier(logits), train, test, 32, 400, held_out=True)
+
+
+TASKS = {task.__name__: task for task in (mlp, autoencoder, flow, vit, cnn, resnet)}
