@@ -43,6 +43,7 @@ class Options:
     """A loss function and how to estimate its curvature; `fisher_estimator` explains each field.
 
     It is a pytree, so that it crosses `jit` in a `trees.Bundle` with the arrays that it may hold.
+    `weigh_uses` is the optimizer's own, and turns on `sums.weighted`.
     """
 
     loss_fn: Callable
@@ -58,6 +59,7 @@ class Options:
     max_factor_size: int = MAX_FACTOR_SIZE
     block_size: int | None = None
     experts: bool = True
+    weigh_uses: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.loss_fn):

@@ -118,35 +118,45 @@ class Passes:
     def statistics(self) -> Statistics:
         """This replica's sums, for every block."""
 
-        def one_pass(index: Any) -> Statistics:
+        def one_pass(index: Any) -> tuple[PyTree, Statistics]:
             seeds = self.seeds(index)
             params, sinks = self.pull_back(seeds)
-            return self._blocks(sinks) | self.diagonals(seeds, params, sinks)
+            return self._parts(sinks), self.diagonals(seeds, params, sinks)
 
         if self.count == 1:
-            return one_pass(0)
+            return self._statistics(*one_pass(0))
+        each = functools.partial(jax.tree.map, is_leaf=lambda x: isinstance(x, Sums))
 
-        def without_inputs(index: Array) -> tuple[Statistics, list[Array]]:
-            own = sums.of_cotangents(one_pass(index))
+        def without_inputs(index: Array) -> tuple[PyTree, Statistics, list[Array]]:
+            parts, diagonals = one_pass(index)
             mix = jax.random.normal(jax.random.fold_in(jax.random.key(0), index), (), jnp.float32)
-            return own, [mix * seed for seed in self.seeds(index)]
+            return each(lambda x: x.g, parts), diagonals, [mix * x for x in self.seeds(index)]
 
         # A random mixture of the passes reaches exactly the rows that any one of them does.
-        totals, mixture = sum_over(self.count, without_inputs)
-        return sums.replace(totals, sums.of_inputs(self._blocks(self.pull_back(mixture)[1])))
+        totals, diagonals, mixture = sum_over(self.count, without_inputs)
+        parts = self._parts(self.pull_back(mixture)[1])
+        return self._statistics(each(lambda x, g: x._replace(g=g), parts, totals), diagonals)
 
-    def _blocks(self, sinks: dict) -> Statistics:
-        return {
-            place.name: sums.store(*(self._term(uses, sinks) for uses in terms if uses))
-            for place, terms in self.plan.kronecker.items()
-        }
-
-    def _term(self, uses: list[Linear], sinks: dict) -> Sums:
+    def _parts(self, sinks: dict) -> dict[str, list[list[Sums]]]:
+        """The sums of each block's terms: one for each use if they are to be weighed, else one."""
         combine = self._reduce if self.options.sharing == "reduce" else self._expand
-        caught = [sinks[use.tap] for use in uses]
-        return divided(functools.partial(combine, uses), self.tapped.shards)(caught)
 
-    def _expand(self, uses: list[Linear], caught: list) -> Sums:
+        def term(uses: list[Linear]) -> list[Sums]:
+            caught = [sinks[use.tap] for use in uses]
+            return divided(functools.partial(combine, uses), self.tapped.shards)(caught)
+
+        blocks = self.plan.kronecker.items()
+        return {place.name: [term(uses) for uses in terms if uses] for place, terms in blocks}
+
+    def _statistics(self, parts: dict[str, list[list[Sums]]], diagonals: Statistics) -> Statistics:
+        weighted = functools.partial(sums.weighted, axis_name=self.options.axis_name)
+
+        def total(term: list[Sums]) -> Sums:
+            return term[0] if len(term) == 1 else divided(weighted, self.tapped.shards)(term)
+
+        return {name: sums.store(*map(total, terms)) for name, terms in parts.items()} | diagonals
+
+    def _expand(self, uses: list[Linear], caught: list) -> list[Sums]:
         parts = []
         for use, own in zip(uses, caught, strict=True):
             if isinstance(own, Rows):
@@ -155,9 +165,10 @@ class Passes:
             else:
                 flat = (x.reshape(-1, *x.shape[len(use.tap.scans) + 1 :]) for x in own)
                 parts.append(Sums(*(pick(x, use.picks, 0) for x in flat)))
-        return jax.tree.map(lambda *x: functools.reduce(linalg.add, x), *parts)
+        weigh = self.options.weigh_uses and self.options.rows == "live"
+        return parts if weigh else [sums.total(parts)]
 
-    def _reduce(self, uses: list[Linear], caught: list[Rows]) -> Sums:
+    def _reduce(self, uses: list[Linear], caught: list[Rows]) -> list[Sums]:
         totals = []
         for use, rows in zip(uses, caught, strict=True):
             rows = self.by_example(use, rows, by_position=True)
@@ -166,11 +177,8 @@ class Passes:
         a, g, count = (functools.reduce(jnp.add, parts) for parts in zip(*totals, strict=True))
         cap, lookup = self.options.cap, all(use.tap.lookup for use in uses)
         means = linalg.ratio(a, count)
-        return Sums(
-            linalg.gram(means, dense=False) if lookup else cap.gram(means),
-            jnp.sum(count > 0, (0, 2), dtype=g.dtype),
-            cap.gram(g),
-        )
+        a = linalg.gram(means, dense=False) if lookup else cap.gram(means)
+        return [Sums(a, jnp.sum(count > 0, (0, 2), dtype=g.dtype), cap.gram(g))]
 
     def by_example(self, use: Linear, rows: Rows, by_position: bool = False) -> Rows:
         """A use's rows as `(examples, rows of one example, stack, features)`."""

@@ -1,11 +1,13 @@
 """The sums over rows that Kronecker factors are made of, and the form in which they are stored."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
-from jaxcurv._core import linalg
+from jaxcurv._core import linalg, replicas
 
 # The stored form of each block, by its name.
 Statistics = dict[str, dict[str, Array]]
@@ -24,6 +26,27 @@ class Sums(NamedTuple):
     def mean_inputs(self) -> Array:
         """The factor `A`."""
         return linalg.scale(self.a, linalg.ratio(1, self.rows))
+
+
+def total(parts: list[Sums]) -> Sums:
+    """The sums over the rows of all the parts."""
+    return Sums(*(functools.reduce(linalg.add, x) for x in zip(*parts, strict=True)))
+
+
+def weighted(parts: list[Sums], axis_name: replicas.AxisName) -> Sums:
+    """The total over a weight's uses, in which each use counts as it does in the curvature.
+
+    Uses add up to `Σ A⊗G`. A plain total pairs the large inputs of one use with the large
+    cotangents of another, as with a value and its derivatives in a differential equation. These
+    factors have the same two partial traces as that sum.
+    """
+    own = [jnp.stack([linalg.trace(x.a), x.rows, linalg.trace(x.g)]) for x in parts]
+    a, rows, g = replicas.pmean(jnp.stack(own, 1), axis_name)
+    share, size = linalg.ratio(g, g.sum(0)), linalg.ratio(a, rows)
+    on_a = linalg.ratio(share * rows.sum(0), rows * share.sum(0), 1.0)
+    on_g = linalg.ratio(size, jnp.sum(share * size, 0, keepdims=True), 1.0)
+    scaled = zip(parts, on_a, on_g, strict=True)
+    return total([Sums(linalg.scale(x.a, p), x.rows, linalg.scale(x.g, q)) for x, p, q in scaled])
 
 
 def store(direct: Sums, transposed: Sums | None = None) -> dict[str, Array]:

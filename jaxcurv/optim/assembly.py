@@ -196,8 +196,8 @@ class Descent:
         roles = Roles.of(source.plan or self.scaling.plan(params, grads))
         need = self.control.need(old.count, old.feedback)
         curvature, finite = self.scaling.refresh(old, source, grads, need, roles.tables)
-        most = roles.terms * replicas.replica_count(self.scaling.options.axis_name)
-        rows = replicated(functools.partial(source.stacks.rows, most=most))(curvature.statistics)
+        terms = roles.terms * replicas.replica_count(self.scaling.options.axis_name)
+        rows = replicated(functools.partial(source.stacks.rows, terms=terms))(curvature.statistics)
         smoothed = self.control.momentum.smooth(old.count, old.momentum, grads)
         finish = functools.partial(self._finish, source.stacks, roles)
         known = rows, weights, old.momentum, old.count, old.feedback

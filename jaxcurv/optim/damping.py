@@ -13,8 +13,7 @@ from jaxcurv._core import checks, kernels, linalg
 from jaxcurv._matrices.blocks import Kronecker
 from jaxcurv.optim.stacks import Named, Stacks
 
-# The damping that the optimizer chooses for `A` and for `G`, as shares of their mean eigenvalues.
-ON_INPUTS = 0.6
+# The chosen damping of `G`, as a share of its mean eigenvalue: directions below it are noise.
 ON_COTANGENTS = 0.25
 # Two variances, or two losses, are of different scales if their ratio is beyond this one.
 DECADE = 10
@@ -56,7 +55,6 @@ class Damping:
         if self.given is not None:
             damping = jnp.asarray(checks.at_step(self.given, count)) * 1.0
             return {k: _split(x, damping, k in stacks.vectors) for k, x in factors.items()}, damping
-        share = ON_INPUTS * ON_COTANGENTS * evidence.need
         sizes = {name: float(math.prod(x.shape[1:])) for name, x in factors.items()}
         means = {name: x.traces() / sizes[name] for name, x in factors.items()}
         # A curvature so small beside the gradient could only make the direction overflow.
@@ -66,18 +64,23 @@ class Damping:
         # Where nothing is known of a block, the model's mean is the cautious guess. Where nothing
         # is known at all, the direction is the gradient's, with length 1.
         guess = kernels.once(jnp.where(entries > 0, mean, evidence.slope))
-        tilt, shifts = (ON_INPUTS / ON_COTANGENTS) ** 0.5, {}
+        shifts, total = {}, 0.0
         for name, block in factors.items():
-            damping = jnp.where(known[name], share * means[name], guess)
+            stack, rows = stacks.stacks[name], evidence.rows[name][:, 0]
+            # The eigenvalues of an average over `rows` scatter by `√(width / rows)` of their mean.
+            on_a = 1 if name in stacks.vectors else jnp.sqrt(block.a.shape[1] / rows[:, 0])
+            chosen = on_a * ON_COTANGENTS * evidence.need * means[name]
+            total += sizes[name] * chosen.sum()
+            damping = jnp.where(known[name], chosen, guess)
             shifts[name] = even = _split(block, damping, name in stacks.vectors)
             if name not in stacks.vectors:
-                stack = stacks.stacks[name]
-                rows, before = evidence.rows[name], evidence.before[name].a
-                own = _by_input(block.a, before, evidence.weight, stack.biased, rows[:, 0])
+                tilt = jnp.sqrt(on_a / ON_COTANGENTS)[:, None]
+                before = evidence.before[name].a
+                own = _by_input(block.a, before, evidence.weight, stack.biased, rows)
                 # A row that has a gradient was looked up at least once, however rare it is.
-                least = (stack.among(evidence.tables) / rows)[:, 0]
+                least = stack.among(evidence.tables)[:, 0] / rows
                 shifts[name] = Kronecker(jnp.maximum(even.a * tilt * own, least), even.g / tilt)
-        return shifts, jnp.where(entries > 0, share * mean, guess)
+        return shifts, jnp.where(entries > 0, linalg.ratio(total, entries), guess)
 
 
 def _split(block: Kronecker, damping: Array, vector: bool) -> Kronecker:

@@ -12,12 +12,7 @@ from jaxcurv.optim.stacks import Named, Stacks, inner
 
 # Steps start at this share of their usual length, since the model may be trained already.
 FIRST_GAIN = 0.06
-# An inner matrix of zeros, such as a new adapter's, is not trained, and they start at this share.
-BLANK_GAIN = 0.5
-# Up to 1, the gain grows by `exp(GROWTH · signal)` at each step: adapters reach it in about ten
-# steps, while a model that has nothing to learn stays far below it.
-GROWTH = 2
-# Beyond 1 it needs more signal than this, which only a batch with little noise gives.
+# A gain beyond 1 needs more signal than this, which only a batch with little noise gives.
 STEADY = 0.7
 # One batch may be odd, so one measurement changes nothing by more than this factor.
 CHANGE = 2
@@ -43,7 +38,7 @@ class Feedback(NamedTuple):
         not undo a schedule that takes a `share` of each step.
         """
         signal = jnp.clip(signal, 0, 1)
-        earned = jnp.minimum(self.gain * jnp.exp(GROWTH * signal), 1)
+        earned = jnp.minimum(self.gain * jnp.exp(signal), 1)
         lent = jnp.minimum(self.gain * jnp.exp((share * signal - STEADY) / CHANGE), most)
         return self._replace(gain=jnp.maximum(earned, lent).astype(self.gain.dtype))
 
@@ -63,8 +58,9 @@ class Feedback(NamedTuple):
 def first_gain(inner_matrices: list[Array]) -> Array:
     """The gain to start with, for the weights of the layers that are not linear in the outputs."""
     blank = jnp.array([~x.any() for x in inner_matrices], bool)
-    # If all are zeros, they may only stand in for the weights' shapes.
-    return jnp.where(blank.any() & ~blank.all(), BLANK_GAIN, FIRST_GAIN)
+    # A matrix of zeros, such as a new adapter's, is not trained and needs no caution. But if all
+    # are zeros, they may only stand in for the weights' shapes.
+    return jnp.where(blank.any() & ~blank.all(), 1.0, FIRST_GAIN)
 
 
 def reduction(loss: Callable[[Named], Array], step: Named, predicted: Array) -> tuple[Array, Array]:

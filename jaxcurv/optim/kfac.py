@@ -102,7 +102,7 @@ def scale_by_kfac(
     """
     samples, cap = _sizes(num_samples, max_factor_size)
     shared = loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict
-    options = Options(*shared, cap, block_size, experts)
+    options = Options(*shared, cap, block_size, experts, weigh_uses=damping is None)
     refresher = _refresher(damping, decay, statistics_period, inverse_period, axis_name)
     scaling = Scaling(options, refresher, example_args, example_params, seed)
     init = mappable(inputs.sharded(scaling.init), ScaleByKfacState)
@@ -180,7 +180,7 @@ def kfac(
     """
     samples, cap = _sizes(num_samples, max_factor_size)
     shared = loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict
-    options = Options(*shared, cap, block_size, experts)
+    options = Options(*shared, cap, block_size, experts, weigh_uses=damping is None)
     refresher = _refresher(damping, decay, statistics_period, inverse_period, axis_name)
     scaling = Scaling(options, refresher, example_args, example_params, seed)
     control = StepControl(

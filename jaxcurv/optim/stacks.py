@@ -119,16 +119,21 @@ class Stacks:
 
         return {name: of_stack(stack) for name, stack in self.stacks.items()}
 
-    def rows(self, statistics: Statistics, most: float = math.inf) -> Named:
-        """Each matrix's rows in a batch, from 1 to `most`, in shape `(stack, 1, 1)`."""
+    def rows(self, statistics: Statistics, terms: float = math.inf) -> Named:
+        """Each matrix's rows in a batch, at least 1, in shape `(stack, 1, 1)`.
+
+        Rows that share one of the loss's `terms`, as an image's positions do, are neither
+        independent nor alike. They count as the geometric mean of the two numbers.
+        """
         rows = {
             name: jnp.concatenate([sums.terms(statistics[x.name])[0].rows for x in stack.members])
             for name, stack in self.stacks.items()
             if stack.kind != "vector"
         }
         # Vectors count no rows, and take those of the busiest matrix.
-        busiest = jnp.concatenate(list(rows.values()) or [jnp.ones(1) * most]).max(keepdims=True)
-        return {k: jnp.clip(rows.get(k, busiest), 1, most)[:, None, None] for k in self.stacks}
+        busiest = jnp.concatenate(list(rows.values()) or [jnp.ones(1) * terms]).max(keepdims=True)
+        rows = {name: jnp.maximum(rows.get(name, busiest), 1) for name in self.stacks}
+        return {k: jnp.minimum(x, jnp.sqrt(x * terms))[:, None, None] for k, x in rows.items()}
 
 
 def inner(x: Named, y: Named) -> Array:

@@ -30,14 +30,15 @@ WIDE_RADIUS = 0.25
 # A block's size follows its weights once they have grown this much. If it did so from the start,
 # noise would inflate the weights, and the steps with them.
 GROWN = 4
-# Scales and shifts repeat what the matrix next to them can do, so they count as this much smaller.
-VECTOR_SIZE = 0.1
 # Under a schedule, noisy steps stay long and inflate the weights until units saturate. A block
-# shrinks by this many times its step's squared relative length, which offsets that.
+# shrinks by this many times its step's squared relative length, which offsets that. The shrinking
+# fades with the noise, or it would bias an exact fit.
 DEFLATION = 0.25
 # Where gradients agree, steps outgrow the usual radius; but not this one, beyond which the model
 # is no longer near its linearisation.
 LINEAR_RADIUS = 0.06
+# Part of what a given `trust_radius` means: the multiples of a table's and of a vector's size.
+GIVEN_UNITS = 2, 0.1
 
 
 class Proposal(NamedTuple):
@@ -72,6 +73,10 @@ class StepControl:
         checks.check("trust_radius", self.trust_radius, checks.LIMIT, schedule=True)
         checks.check("norm_constraint", self.norm_constraint, checks.LIMIT, schedule=True)
 
+    @property
+    def _chosen(self) -> bool:
+        return self.learning_rate is None and self.trust_radius is None
+
     def _share(self, count: Array) -> Array:
         return jnp.asarray(1 if self.schedule is None else checks.at_step(self.schedule, count))
 
@@ -92,9 +97,8 @@ class StepControl:
         Damping holds back noise. There is less of that as a fit becomes exact, and where gradients
         agree although steps are longer than Newton's.
         """
-        left = linalg.ratio(DECADE * feedback.recent_loss, feedback.first_loss, 1.0)
         reach = feedback.gain * self._decline(count) if self.learning_rate is None else 1
-        return jnp.minimum(left, 1) / jnp.maximum(reach, 1) ** 2
+        return _left(feedback) / jnp.maximum(reach, 1) ** 2
 
     def step(
         self,
@@ -117,7 +121,7 @@ class StepControl:
             sizes[name] = jnp.maximum(self._unit(stack, roles, x), _norm(weights[name]) / GROWN)
             longest = self._radius(count, reach, rows, trust) * sizes[name]
             limit = linalg.ratio(longest, _norm(x), jnp.inf)
-            if self.learning_rate is None and self.trust_radius is None:
+            if self._chosen:
                 # A linear block needs no trust region. It may promise no more than the first loss,
                 # which stops a leap where a saturated loss has lost its curvature.
                 promise = (1 - self.momentum.beta(count)) * proposal.sizes[name]
@@ -126,14 +130,13 @@ class StepControl:
             steps[name], rates[name] = x, jnp.minimum(allowed, limit)
         if self.learning_rate is not None:
             rates = dict.fromkeys(rates, jnp.concatenate(list(rates.values())).min())
-        deflate = self.schedule is not None and self.learning_rate is self.trust_radius is None
+        deflate = self.schedule is not None and self._chosen
         for name, x in steps.items():
             steps[name] = kernels.once(-share * rates[name]).astype(x.dtype) * x
             if deflate and stacks.stacks[name].kind != "vector":
                 length = rates[name] * _norm(x) / sizes[name]
-                shrink = jnp.where(
-                    stacks.stacks[name].among(roles.linear), 0, DEFLATION * length**2
-                )
+                shrink = DEFLATION * _left(feedback) * length**2
+                shrink = jnp.where(stacks.stacks[name].among(roles.linear), 0, shrink)
                 steps[name] -= kernels.once(share * shrink).astype(x.dtype) * weights[name]
         return steps, share * rate
 
@@ -165,13 +168,18 @@ class StepControl:
         return jnp.clip(usual * reach, trust * LINEAR_RADIUS, jnp.maximum(usual, LINEAR_RADIUS))
 
     def _unit(self, stack: Stack, roles: Roles, matrices: Array) -> Any:
-        """The size of new weights. The usual initialisations give a matrix columns of length 1."""
-        columns = math.sqrt(stack.width)
+        """The size of new weights: columns of length 1, or rows where these are looked up."""
+        table, vector = (1, 1) if self._chosen else GIVEN_UNITS
         if stack.kind == "table":
-            # A table is used a row at a time, so its rows count, and not its columns.
-            return jnp.where(stack.among(roles.tables), 2 * math.sqrt(matrices.shape[1]), columns)
+            rows = table * math.sqrt(matrices.shape[1])
+            return jnp.where(stack.among(roles.tables), rows, math.sqrt(stack.width))
         held_back = stack.kind == "vector" and self.learning_rate is None
-        return columns * (VECTOR_SIZE if held_back else 1)
+        return math.sqrt(stack.width) * (vector if held_back else 1)
+
+
+def _left(feedback: Feedback) -> Array:
+    """The share of the usual noise that is left: all, until the loss is a tenth of the first."""
+    return jnp.minimum(linalg.ratio(DECADE * feedback.recent_loss, feedback.first_loss, 1.0), 1)
 
 
 def _norm(matrices: Array, axes: int | tuple[int, ...] = (1, 2)) -> Array:

@@ -72,8 +72,29 @@ def test_chosen_damping_is_a_share_of_each_factors_mean_eigenvalue(x64):
     tx = jaxcurv.scale_by_kfac(regression, (x[0],), mode="exact")
     updates, _ = updates_for(tx, W[None], x)
     a = moments(x[0])
-    expected = np.linalg.solve(a + 0.6 * np.trace(a) / 3 * np.eye(3), W) / 1.25
+    expected = np.linalg.solve(a + math.sqrt(3 / 8) * np.trace(a) / 3 * np.eye(3), W) / 1.25
     np.testing.assert_allclose(updates[0], expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("damping", [None, 0.1])
+def test_with_chosen_damping_each_use_of_a_weight_counts_by_its_curvature(x64, damping, replicas):
+    def loss(w, x, z):
+        return regression(w, x) + 1e-4 * regression(w, z)
+
+    x, z = INPUTS[0], 100 * INPUTS[1, :4]
+    tx = jaxcurv.scale_by_kfac(loss, (x, z), mode="exact", damping=damping, axis_name="i")
+
+    def statistics(*args):
+        return tx.update(W, tx.init(W), W, loss_args=args)[1].curvature.statistics
+
+    found = jax.jit(jax.vmap(statistics, axis_name="i"))(
+        *(v.reshape(replicas, -1, 3) for v in (x, z))
+    )
+    a, g, rows = (v[0, 0] for v in jax.tree.leaves(found))
+    hessian = jax.hessian(loss)(W, x, z).reshape(6, 6)
+    plain = np.kron(moments(np.r_[x, z]), (1 + 1e-4) * np.eye(2))
+    np.testing.assert_allclose(np.kron(a / rows, g), plain if damping else hessian, rtol=1e-9)
 
 
 def test_momentum_schedule_norm_constraint_and_decay_follow_their_formulas(x64):
@@ -129,6 +150,8 @@ def test_each_block_stops_at_the_edge_of_its_trust_region():
     updates = first_update(trust_radius=1e-3)
     norms = [np.linalg.norm(flat(x)) for x in (updates["u"], [updates["w"], updates["b"]])]
     np.testing.assert_allclose(norms, 1e-3 * np.sqrt([3, 6]), rtol=1e-4)
+    size = max(0.1 * math.sqrt(6), np.linalg.norm(PARAMS["scale"]) / 4)
+    np.testing.assert_allclose(np.linalg.norm(updates["scale"]), 1e-3 * size, rtol=1e-4)
 
 
 def test_a_schedule_scales_the_step_and_shrinks_inner_matrices_by_its_squared_length(x64):

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxcurv import losses
 from jaxcurv._estimation.options import Options
+from jaxcurv._matrices import sums
 from jaxcurv._matrices.blocks import Kronecker
 from jaxcurv._matrices.layout import Layout, Place
 from jaxcurv._matrices.regions import Region
@@ -44,9 +45,29 @@ def test_running_factors_average_the_batches_that_are_finite_and_not_empty(x64):
     assert_close(state.statistics, batch((0.5 * 1 + 4) / 1.5))
 
 
+def test_weighted_uses_have_the_partial_traces_of_their_sum(x64):
+    rng = np.random.default_rng(0)
+    parts = [sums.Sums(np.zeros((1, 3, 3)), np.zeros(1), np.zeros((1, 2, 2)))]
+    for rows, scale in (5, 1.0), (9, 30.0), (2, 0.1):
+        a, g = scale * rng.normal(size=(1, 3, rows)), rng.normal(size=(1, 2, rows)) / scale
+        parts.append(sums.Sums(a @ a.mT, np.full(1, float(rows)), g @ g.mT))
+    found, expected = (
+        sum(np.einsum("sij,skl->ijkl", x.mean_inputs, x.g) for x in terms)
+        for terms in ([sums.weighted(parts, None)], parts)
+    )
+    for partial_trace in "iikl", "ijkk":
+        assert_close(np.einsum(partial_trace, found), np.einsum(partial_trace, expected))
+
+
+def test_rows_that_share_a_term_count_as_the_geometric_mean():
+    statistics = {"w": batch(1)["w"] | {"rows": np.full(1, 64.0)}}
+    assert [STACKS.rows(statistics, n)["w"].item() for n in (4, 64, 1000)] == [16, 64, 64]
+
+
 def damping_of(a, g, given=None, before=None):
     earlier = {"w": Kronecker(a if before is None else before, g)}
-    evidence = Evidence(earlier, jnp.array(1.0), 1.0, jnp.array(7.0), {"w": np.ones((1, 1, 1))}, ())
+    rows = {"w": np.full((1, 1, 1), 12.0)}  # The inputs' share is √(3 / 12).
+    evidence = Evidence(earlier, jnp.array(1.0), 1.0, jnp.array(7.0), rows, ())
     shifts, damping = Damping(given).choose(STACKS, {"w": Kronecker(a, g)}, 3, evidence)
     return shifts["w"].a[0], shifts["w"].g[0], damping
 
@@ -56,14 +77,14 @@ def test_damping_is_the_one_given_or_follows_the_mean_eigenvalue(x64):
     on_a, on_g, damping = damping_of(a, G, lambda count: 2.0 * count)
     assert_close([on_a[0] * on_g[0], damping], [6.0, 6.0])
     on_a, on_g, _ = damping_of(a, G)
-    assert_close([on_a, on_g], [np.full(3, 0.6 * 2), [0.25 * np.trace(G[0]) / 2]])
+    assert_close([on_a, on_g], [np.full(3, 0.5 * 2), [0.25 * np.trace(G[0]) / 2]])
     assert damping_of(a, 0 * G)[2] == 7  # The gradient's length.
 
 
 def test_an_input_of_small_scale_is_damped_less_unless_it_is_rare(x64):
     a = np.diag([1e-4, 3.0, 3.0])[None]
-    assert_close(damping_of(a, G)[0][0], 0.6 * 10 * 1e-4)
-    assert_close(damping_of(a, G, before=a * [[0.1], [1], [1]])[0], np.full(3, 0.2 * a.sum()))
+    assert_close(damping_of(a, G)[0][0], 0.5 * 10 * 1e-4)
+    assert_close(damping_of(a, G, before=a * [[0.1], [1], [1]])[0], np.full(3, a.sum() / 6))
 
 
 def test_the_preconditioner_solves_with_its_factors(x64):
@@ -107,6 +128,22 @@ def test_only_parameters_that_the_outputs_are_affine_in_count_as_linear():
     params = {name: jnp.ones(shape) for name, shape in shapes.items()}
     roles = Roles.of(Options(loss, "exact").plan(params, (jnp.arange(6),)))
     assert roles == Roles(frozenset({"table"}), frozenset({"head", "bias"}), 12)
+
+
+def test_weights_shrink_less_as_a_fit_becomes_exact(x64):
+    part = StepControl(None, 1.0, Momentum(None), None, norm_constraint=math.inf)
+    proposal = Proposal({"w": V}, {"w": jnp.ones((1, 1, 1))}, {"w": jnp.ones((1, 1, 1))})
+
+    def shrinking(loss):
+        roles, feedback = Roles(frozenset(), frozenset(), 1), Feedback(1.0, loss, 1.0)
+        full, empty = (
+            part.step(STACKS, roles, proposal, {"w": w}, jnp.array(0), feedback)[0]["w"]
+            for w in (np.ones((3, 2)), np.zeros((3, 2)))
+        )
+        return (empty - full).mean()
+
+    found = [shrinking(loss) for loss in (1.0, 0.1, 1e-3)]
+    np.testing.assert_allclose(found, 0.0025**2 / 4 * np.array([1, 1, 0.01]), rtol=1e-4)
 
 
 def test_the_step_rule_stops_at_the_norm_constraint(x64):
