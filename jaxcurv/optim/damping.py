@@ -13,8 +13,9 @@ from jaxcurv._core import checks, kernels, linalg
 from jaxcurv._matrices.blocks import Kronecker
 from jaxcurv.optim.stacks import Named, Stacks
 
-# The chosen damping of `G`, as a share of its mean eigenvalue: directions below it are noise.
-ON_COTANGENTS = 0.25
+# The least chosen damping of a factor, as a share of its mean eigenvalue. Directions far below the
+# mean carry more noise than signal.
+SHARE = 0.25
 # Two variances, or two losses, are of different scales if their ratio is beyond this one.
 DECADE = 10
 
@@ -68,13 +69,14 @@ class Damping:
         for name, block in factors.items():
             stack, rows = stacks.stacks[name], evidence.rows[name][:, 0]
             # The eigenvalues of an average over `rows` scatter by `√(width / rows)` of their mean.
-            on_a = 1 if name in stacks.vectors else jnp.sqrt(block.a.shape[1] / rows[:, 0])
-            chosen = on_a * ON_COTANGENTS * evidence.need * means[name]
+            scatter = jnp.sqrt(block.a.shape[1] / rows[:, 0])
+            on_a = 1 if name in stacks.vectors else jnp.maximum(scatter, SHARE)
+            chosen = on_a * SHARE * evidence.need * means[name]
             total += sizes[name] * chosen.sum()
             damping = jnp.where(known[name], chosen, guess)
             shifts[name] = even = _split(block, damping, name in stacks.vectors)
             if name not in stacks.vectors:
-                tilt = jnp.sqrt(on_a / ON_COTANGENTS)[:, None]
+                tilt = jnp.sqrt(on_a / SHARE)[:, None]
                 before = evidence.before[name].a
                 own = _by_input(block.a, before, evidence.weight, stack.biased, rows)
                 # A row that has a gradient was looked up at least once, however rare it is.

@@ -22,9 +22,9 @@ from jaxcurv.optim.roles import Roles
 from jaxcurv.optim.stacks import Named, Stack, Stacks
 
 # The chosen norm constraint, as a share of the first loss. It never exceeds the recent loss.
-LOSS_SHARE = 0.003
+LOSS_SHARE = 0.004
 # The chosen trust radius for a batch of one. A batch of `n` has `1/√n` of the noise.
-RADIUS = 0.0025
+RADIUS = 0.003
 # The largest chosen radius, and that with a given learning rate, where it catches runaway steps.
 WIDE_RADIUS = 0.25
 # A block's size follows its weights once they have grown this much. If it did so from the start,

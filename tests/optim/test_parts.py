@@ -143,7 +143,7 @@ def test_weights_shrink_less_as_a_fit_becomes_exact(x64):
         return (empty - full).mean()
 
     found = [shrinking(loss) for loss in (1.0, 0.1, 1e-3)]
-    np.testing.assert_allclose(found, 0.0025**2 / 4 * np.array([1, 1, 0.01]), rtol=1e-4)
+    np.testing.assert_allclose(found, 0.003**2 / 4 * np.array([1, 1, 0.01]), rtol=1e-4)
 
 
 def test_the_step_rule_stops_at_the_norm_constraint(x64):
