@@ -162,5 +162,5 @@ def _dense(matrix: Matrix) -> Array:
 def check_damping(damping: Any) -> None:
     """Raises if `damping` is not a scalar, or is known now and negative."""
     known = not isinstance(damping, jax.core.Tracer)
-    if np.shape(damping) or (known and not damping >= 0):
+    if damping is None or np.shape(damping) or (known and not damping >= 0):
         raise ValueError(f"damping={damping!r} is out of range. Pass one number, zero or more.")

@@ -76,8 +76,9 @@ def scale_by_kfac(
         loss_fn: `loss_fn(params, *args)`, a scalar that depends on at least one marked loss.
         example_args: Such `args`, for their structure. Later batches may differ in size and length.
         damping: A number or a schedule, shared between each block's factors. It takes effect when
-            they are next inverted. By default each block gets 15% of its mean eigenvalue, and
-            less on an input whose scale is far below the others'.
+            they are next inverted. By default `G` gets a quarter of its mean eigenvalue, and `A`
+            `√(width / rows)` of its own, or that quarter if it is more. An input whose scale is far
+            below the others' gets less, and a weight's several uses count by their curvature.
         decay: The weight that the running factors keep at each refresh.
         statistics_period: The steps between estimates of the factors. By default it grows from 1 to
             50, as the square root of the step count. Ready `factors` are always taken.
@@ -154,11 +155,11 @@ def kfac(
             weight matrices shrink a little while steps are long, to offset the noise that they add.
         momentum: The decay of the sum of gradients. By default it rises from 0.8 to 0.9.
         trust_radius: The most that a step may change a block, relative to the size of its weights.
-            By default it is `0.0025 √n` for a batch of `n` examples or tokens, and at most 0.25;
+            By default it is `0.003 √n` for a batch of `n` examples or tokens, and at most 0.25;
             agreeing gradients widen a smaller one to 0.06, and an output layer has none. With a
             `learning_rate` it is 0.25, and shortens the step as a whole. `math.inf` turns it off.
         norm_constraint: A bound `c` that scales a step by `min(1, √(c / (η² uᵀF⁻¹u)))`. By default
-            it is 0.3% of the first loss, and at most the recent one. With a `learning_rate` there
+            it is 0.4% of the first loss, and at most the recent one. With a `learning_rate` there
             is none by default.
         weight_decay: Each step also takes `state.learning_rate · weight_decay · params` away.
         mask: The parameters that decay, as in `optax.adamw`.
