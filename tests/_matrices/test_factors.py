@@ -71,5 +71,6 @@ def test_mismatched_vector_and_negative_damping_are_refused():
     factors, _ = estimated(100)
     with pytest.raises(ValueError, match=r"scale has shape \(2,\), not \(3,\)"):
         factors @ (V | {"scale": np.ones(2)})
-    with pytest.raises(ValueError, match="damping=-1"):
-        factors.solve(V, -1)
+    for damping in -1, None:
+        with pytest.raises(ValueError, match=f"damping={damping}"):
+            factors.solve(V, damping)
