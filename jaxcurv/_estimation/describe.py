@@ -1,5 +1,6 @@
 """The table of what each parameter gets."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,8 @@ def describe(
     `params` and `args` may hold `jax.ShapeDtypeStruct`s. `options` are those of `fisher_estimator`,
     except that unused parameters are listed by default. The table prints in a terminal and displays
     in a notebook, and its `rows` are dictionaries of text. Its last line gives the size of
-    `kfac`'s state for the parameters that `wrt` selects.
+    `kfac`'s state for the parameters that `wrt` selects. Routed experts get other blocks in `kfac`
+    than in the estimator, unless `experts` is given; their rows then say so.
 
     `verify=True` also computes, at the cost of a few gradients: it checks on this batch that what
     each block is made of rebuilds each example's gradient, and raises a `ValueError` that names the
@@ -49,11 +51,18 @@ def describe(
         check_blocks(settings, params, args)
     blocks = outline(settings, plan)
     reasons = plan.fallbacks(settings.cap)
+    for_kfac = dataclasses.replace(settings, experts=options.get("experts", False), strict=False)
+    routed = for_kfac.experts != settings.experts and any(
+        use.tap.route for terms in plan.kronecker.values() for term in terms for use in term
+    )
+    kfac_plan = for_kfac.plan(params, args) if routed else plan
     rows = []
     for name, leaf in trees.named_leaves(params).items():
         own = [block for block in plan.layout.blocks if block.weight.name == name]
         stored = [blocks[block.name] for block in own] or ([blocks[name]] if name in blocks else [])
         notes = [reasons.get(name), *_notes(plan, name, own)]
+        if name in kfac_plan.layout.diagonals and name not in plan.layout.diagonals:
+            notes.insert(0, "kfac gives it a diagonal block, unless it gets experts=True")
         rows.append(
             {
                 "parameter": name,
@@ -69,7 +78,7 @@ def describe(
     caption += f"; block_size={settings.block_size}" if settings.block_size else ""
     if count := len(plan.interacting()):
         caption += f"; batch norm mixes the examples' gradients of {count} of the parameters"
-    return Table(caption, rows, state_size(settings, plan))
+    return Table(caption, rows, state_size(for_kfac, kfac_plan))
 
 
 def _kind(plan: Plan, name: str, own: list[Place]) -> str:

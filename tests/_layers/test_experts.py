@@ -105,3 +105,16 @@ def test_optimizers_keep_a_diagonal_unless_asked():
         ]
 
     assert_close(statistics(), np.einsum("eii,eoo->eio", *factors_by_hand(X, GATES)))
+
+
+@pytest.mark.parametrize("given", [{}, {"experts": False}, {"experts": True}])
+def test_describe_tells_the_blocks_and_the_state_that_kfac_has(given):
+    loss_fn = l2(SPELLINGS["batched"][0])
+    w, x = np.ones((4, 300, 200), np.float32), np.ones((*IDS.shape, 300), np.float32)
+    table = jaxcurv.describe(loss_fn, w, x, IDS, **given)
+    state = jax.eval_shape(jaxcurv.kfac(loss_fn, (x, IDS), **given).init, w)
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+    assert f"would take {size / 2**20:.1f} MiB" in table.note
+    (row,) = table.rows
+    diagonal = "diagonal" in state.curvature.statistics["params"]
+    assert ("diagonal" in row["block"] + row["reason"]) == diagonal
