@@ -32,8 +32,8 @@ tx.update(grads, state, params, loss_args=(x, y)) with the arguments that follow
 loss_fn, or pass ready factors=. If you did, something on the way dropped them:
   Flax's TrainState.apply_gradients does. Call state.tx.update and optax.apply_updates yourself.
   optax.MultiSteps inside a chain does. Put it outermost: optax.MultiSteps(optax.chain(...), k).
-  optax.lookahead does. Build it inside your step, around tx with the batch bound: \
-tx._replace(update=functools.partial(tx.update, loss_args=(x, y)))."""
+  optax.lookahead does, and contrib.sam. Build it inside your step, around tx with the batch \
+bound: tx._replace(update=functools.partial(tx.update, loss_args=(x, y)))."""
 
 
 def check_args(name: str, args: Any) -> tuple:

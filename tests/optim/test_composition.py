@@ -188,3 +188,55 @@ def test_integer_leaves_stay_as_they_are():
     new = step(params)
     np.testing.assert_array_equal(new["order"], params["order"], strict=True)
     assert loss(new, X, Y) < loss(params, X, Y)
+
+
+def test_the_damping_is_found_in_a_chain_by_the_name_of_the_state():
+    tx = optax.chain(optax.clip(1.0), jaxcurv.kfac(loss_fn, (X, Y), **FIXED))
+    assert optax.tree.get(train(tx, 1)[1], "KfacState").damping == pytest.approx(0.01)
+
+
+def test_a_line_search_whose_function_takes_the_batch_shortens_a_wild_step():
+    wild = jaxcurv.kfac(loss_fn, (X, Y), **FIXED | {"learning_rate": 50, "trust_radius": np.inf})
+    searched = optax.chain(wild, optax.scale_by_backtracking_linesearch(30))
+
+    @jax.jit
+    def losses(params):
+        value, grads = jax.value_and_grad(loss_fn)(params, X, Y)
+        extra = {"value": value, "grad": grads, "loss_args": (X, Y)}
+        extra["value_fn"] = lambda params, loss_args: loss_fn(params, *loss_args)
+        steps = (tx.update(grads, tx.init(params), params, **extra)[0] for tx in (wild, searched))
+        return value, *(loss_fn(optax.apply_updates(params, x), X, Y) for x in steps)
+
+    before, without, after = losses(PARAMS)
+    assert after < before < without
+
+
+def test_sam_with_the_batch_bound_steps_by_the_gradient_after_an_ascent():
+    tx = jaxcurv.kfac(loss_fn, (X, Y), **FIXED)
+    bound = tx._replace(update=functools.partial(tx.update, loss_args=(X, Y)))
+    sam = optax.contrib.sam(bound, optax.sgd(0.1), opaque_mode=True)
+
+    def grad_fn(params, _=0):
+        return jax.grad(loss_fn)(params, X, Y)
+
+    @jax.jit
+    def both(params):
+        found = sam.update(grad_fn(params), sam.init(params), params, grad_fn=grad_fn)[0]
+        uphill = optax.tree.add_scale(params, 0.1, grad_fn(params))
+        return found, bound.update(grad_fn(uphill), tx.init(params), params)[0]
+
+    chex.assert_trees_all_close(*both(PARAMS), atol=1e-6)
+
+
+def test_an_equinox_example_is_static_under_inject_hyperparams():
+    model = eqx.nn.Linear(4, 3, key=jax.random.key(0))
+
+    def loss(model, x, y):
+        return cross_entropy(jax.vmap(model)(x), y).mean()
+
+    injected = optax.inject_hyperparams(jaxcurv.kfac, static_args=("loss_fn", "example_params"))
+    found, expected = (
+        train(build(loss, (X, Y), example_params=model, **FIXED), 3, loss, model)[0]
+        for build in (injected, jaxcurv.kfac)
+    )
+    chex.assert_trees_all_close(found, expected, atol=1e-5)
