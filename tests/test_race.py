@@ -63,7 +63,7 @@ def test_every_task_has_a_scalar_loss(folder, name, monkeypatch):
     monkeypatch.setattr(tasks.text, "_pretrained", lambda task: jax.device_put(zeros(task)))
     task = tasks.load.__wrapped__(name, folder)
     assert jax.eval_shape(task.evaluate, zeros(task)).shape == ()
-    assert (task.name, task.held_out) == (name, name in tasks.HELD_OUT)
+    assert task.name == name
 
 
 def test_decay_rises_to_one_and_ends_near_zero():
@@ -149,16 +149,16 @@ def test_the_report_charges_kfac_for_its_dear_first_steps(tmp_path):
         return {"trials": rows, "chosen": {}, "steps": 100, "searched": len(rows) > 1}
 
     peers = {"adamw": [4, None, 3], "muon": [0.9, 1, 1.2], "soap": [9]}
-    records.update(tmp_path / "peers.json", "vit", {n: entry((100, x)) for n, x in peers.items()})
+    records.update(tmp_path / "peers.json", "unet", {n: entry((100, x)) for n, x in peers.items()})
     kfac = entry((100, [2, 2, 2]), (25, [8, 8, 8]))
-    records.update(tmp_path / "kfac.json", "vit", {"kfac": kfac})
+    records.update(tmp_path / "kfac.json", "unet", {"kfac": kfac})
     times = {name: {"steps": [0, 10], "seconds": [0, 0.3]} for name in (*peers, "floor")}
     times["kfac"] = {"steps": [0, 50, 100], "seconds": [0, 2, 3], "environment": "a CPU"}
-    records.update(tmp_path / "clock.json", "vit", times)
+    records.update(tmp_path / "clock.json", "unet", times)
     text = "\n".join(report.tables(tmp_path).values())
-    assert "| vit (held out) | 4.000 | **1.000** | 9.000† (1 of 3 seeds) | 2.000 | 30.0% |" in text
-    assert "| vit (held out) | 1.50× (50) | < 1.00× (over 100) | ≥ 3.00× (25) |" in text
-    assert "| vit (held out) | 30.00 | 30.00 | 30.00 | 30.00 | 30.00 | 1.00× |" in text
+    assert "| unet (held out) | 4.000 | **1.000** | 9.000† (1 of 3 seeds) | 2.000 | 30.0% |" in text
+    assert "| unet (held out) | 1.50× (50) | < 1.00× (over 100) | ≥ 3.00× (25) |" in text
+    assert "| unet (held out) | 30.00 | 30.00 | 30.00 | 30.00 | 30.00 | 1.00× |" in text
 
 
 def test_the_manual_shows_the_saved_results():

@@ -53,5 +53,5 @@ def run(task: Task, names: Collection[str], folder: pathlib.Path, seeds: int) ->
         kfac.median(seeds)
         if targets:
             climb(lambda steps: kfac.median(seeds, steps), task.steps, targets)
-    if "kfac-unscheduled" in names:
+    if "kfac-unscheduled" in names and "adamw" in optimizers.peers(task.name):
         Trials(task, "kfac-unscheduled", folder).median(seeds)

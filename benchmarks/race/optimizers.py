@@ -22,6 +22,8 @@ LONG = {"autoencoder": {"batch_size": 32, "steps": 20_000}}
 
 
 def peers(task: str) -> tuple[str, ...]:
+    if task == "million":  # A trial takes a minute there.
+        return ("muon",)
     return (*PEERS, "adamw-long") if task in LONG else PEERS
 
 

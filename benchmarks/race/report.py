@@ -26,7 +26,8 @@ class Results:
     def __init__(self, task: str, folder: pathlib.Path) -> None:
         self.label = f"{task} (held out)" if task in tasks.HELD_OUT else task
         self.peers = optimizers.peers(task)
-        self.entries = {n: trials.read(folder, task, n) for n in self.peers + optimizers.KFACS}
+        names = *PEERS, *self.peers, *optimizers.KFACS
+        self.entries = {name: trials.read(folder, task, name) for name in names}
         self.clock = records.read(folder / "clock.json").get(task)
         self.ladder = trials.medians(self.entries["kfac"])
 
@@ -54,10 +55,11 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def _losses(task: Results, names: Sequence[str]) -> list[str]:
     """The lowest is in bold. Too few seeds are counted, and † marks an unfinished search."""
     measured = {name: loss for name in names if (loss := task.loss(name)) is not None}
+    complete = all(name in measured for name in names if name in (*task.peers, *optimizers.KFACS))
 
     def cell(name: str) -> str:
         text = f"{measured[name]:#.4g}" if measured[name] < math.inf else "diverged"
-        if len(measured) == len(names) and measured[name] == min(measured.values()):
+        if complete and measured[name] == min(measured.values()):
             text = f"**{text}**"
         if name in task.peers and not task.entries[name].get("searched"):
             text += "†"
@@ -93,8 +95,9 @@ def _speed_up(task: Results, peer: str) -> str:
 def _step_costs(task: Results) -> list[str]:
     if not task.clock:
         return [MISSING] * 6
-    ms = {name: 1e3 * clock.mean_step(task.clock[name]) for name in (*PEERS, "floor", "kfac")}
-    return [*(f"{value:.2f}" for value in ms.values()), f"{ms['kfac'] / ms['floor']:.2f}×"]
+    ms = {name: 1e3 * clock.mean_step(entry) for name, entry in task.clock.items()}
+    cells = (f"{ms[name]:.2f}" if name in ms else MISSING for name in (*PEERS, "floor", "kfac"))
+    return [*cells, f"{ms['kfac'] / ms['floor']:.2f}×"]
 
 
 def _long_runs(results: dict[str, Results]) -> Iterable[list[str]]:
@@ -109,6 +112,7 @@ def tables(folder: pathlib.Path) -> dict[str, str]:
     """Each part of the report, under the name of its place in the manual."""
     results = {name: Results(name, folder) for name in tasks.TASKS}
     every, peers = results.values(), [LABELS[peer] for peer in PEERS]
+    with_adamw = [task for task in every if "adamw" in task.peers]
     machines = sorted({task.clock["kfac"]["environment"] for task in every if task.clock})
     return {
         "equal steps": _table(
@@ -125,7 +129,7 @@ def tables(folder: pathlib.Path) -> dict[str, str]:
         ),
         "no schedule": _table(
             ["task", "AdamW with its schedule", "kfac with none"],
-            ([t.label, *_losses(t, ("adamw", "kfac-unscheduled"))] for t in every),
+            ([t.label, *_losses(t, ("adamw", "kfac-unscheduled"))] for t in with_adamw),
         ),
         "step cost": _table(
             ["task", *peers, "floor", "kfac", "kfac over the floor"],
@@ -150,8 +154,8 @@ def plot(folder: pathlib.Path) -> None:
     from matplotlib import ticker
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(14, 7.5), layout="constrained")
-    *panels, gap, corner = figure.subplots(3, 5).flat
+    figure = Figure(figsize=(14, 10), layout="constrained")
+    *panels, corner = figure.subplots(4, 5).flat
     lines = {}
     for name, axes in zip(tasks.TASKS, panels, strict=True):
         task = Results(name, folder)
@@ -164,7 +168,6 @@ def plot(folder: pathlib.Path) -> None:
         axes.set_xlim(left=0)
         axes.yaxis.set_major_locator(ticker.MaxNLocator(5))
     figure.supylabel("held-out loss at the end of a run")
-    gap.axis("off")
     corner.axis("off")
     corner.legend(lines.values(), lines.keys(), loc="center", frameon=False)
     figure.savefig(folder / "curves.png", dpi=90)

@@ -3,14 +3,17 @@
 import functools
 import pathlib
 
-from benchmarks.race.tasks import fields, text, vision
+from benchmarks.race.tasks import fields, graphs, small, text, vision
 from benchmarks.race.tasks.training import Run, Task, decay, final_loss
 from examples import fashion_mnist
 
 __all__ = ["HELD_OUT", "TASKS", "TUNING", "Run", "Task", "decay", "final_loss", "load"]
 
-TUNING = ("mlp", "transformer", "lstm", "flow", "image", "finetune", "autoencoder", "cnn", "pinn")
-HELD_OUT = ("vit", "gru", "resnet", "helmholtz")
+TUNING = (
+    *("mlp", "cnn", "resnet", "vit", "autoencoder", "flow", "image", "pinn", "helmholtz"),
+    *("lstm", "gru", "transformer", "finetune", "million", "digits", "onehot"),
+)
+HELD_OUT = ("graph", "contrastive", "unet")
 TASKS = TUNING + HELD_OUT
 
 
@@ -21,4 +24,4 @@ def load(name: str, folder: pathlib.Path | str = fashion_mnist.DEFAULT_FOLDER) -
         raise ValueError(f"Unknown task {name!r}. The tasks are: {', '.join(TASKS)}.")
     if name in vision.TASKS:
         return vision.TASKS[name](*(fashion_mnist.load(s, folder) for s in ("train", "test")))
-    return (text.TASKS | fields.TASKS)[name]()
+    return (text.TASKS | fields.TASKS | small.TASKS | graphs.TASKS)[name]()

@@ -89,7 +89,7 @@ def helmholtz() -> Task:
 
     init = functools.partial(layers.init_mlp, sizes=(2, 48, 48, 48, 1), draw=layers.GLOROT)
     train, test = draw(2**17), in_batches(draw(2**14), 16, 1024)
-    return Task("helmholtz", init, loss_fn, train, test, 256, 1000, held_out=True)
+    return Task("helmholtz", init, loss_fn, train, test, 256, 1000)
 
 
 TASKS = {task.__name__: task for task in (image, pinn, helmholtz)}

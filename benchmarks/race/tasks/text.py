@@ -61,16 +61,24 @@ def _language_model(features: Callable[[Params, Array], Array]) -> Callable[...,
     return loss_fn
 
 
-def transformer() -> Task:
-    """Two blocks of width 64."""
-
+def _transformer(name: str, width: int, batch_size: int, steps: int) -> Task:
     def init(key: Array) -> Params:
         embedding, rest = jax.random.split(key)
-        params = layers.init_transformer(rest, CONTEXT, VOCABULARY)
-        return params | {"embedding": jax.random.normal(embedding, (VOCABULARY, 64)) / 8}
+        table = jax.random.normal(embedding, (VOCABULARY, width)) / width**0.5
+        return layers.init_transformer(rest, CONTEXT, VOCABULARY, width) | {"embedding": table}
 
     loss_fn = _language_model(functools.partial(layers.transformer, causal=True))
-    return Task("transformer", init, loss_fn, *_source(), 8, 400)
+    return Task(name, init, loss_fn, *_source(), batch_size, steps)
+
+
+def transformer() -> Task:
+    """Two blocks of width 64."""
+    return _transformer("transformer", 64, 8, 400)
+
+
+def million() -> Task:
+    """Two blocks of width 192, which make 0.94 million parameters, on 2,048 tokens a batch."""
+    return _transformer("million", 192, 32, 120)
 
 
 def _init_recurrent(key: Array, gates: int, biases: tuple[str, ...]) -> Params:
@@ -114,7 +122,7 @@ def gru() -> Task:
     """One layer of `jaxcurv.gru`."""
     init = functools.partial(_init_recurrent, gates=3, biases=("b_ih", "b_hh"))
     loss_fn = _language_model(lambda p, x: jaxcurv.gru.apply([{"forward": p["cell"]}], x)[0])
-    return Task("gru", init, loss_fn, *_source(), 16, 300, held_out=True)
+    return Task("gru", init, loss_fn, *_source(), 16, 300)
 
 
 def _pretrained(task: Task) -> Params:
@@ -161,4 +169,4 @@ def finetune(rank: int = 8) -> Task:
     return Task("finetune", init, loss_fn, train, in_batches(test, 16, 32), 4, 500)
 
 
-TASKS = {task.__name__: task for task in (transformer, lstm, gru, finetune)}
+TASKS = {task.__name__: task for task in (transformer, million, lstm, gru, finetune)}

@@ -27,7 +27,6 @@ class Task:
       loss_fn: `loss_fn(params, *batch)`, marked with `jaxcurv.losses`.
       train: arrays with examples on the leading axis.
       test: the same for evaluation, shaped `(batches, examples, ...)`.
-      held_out: whether the task was kept out of the choice of `kfac`'s defaults.
     """
 
     name: str
@@ -37,7 +36,6 @@ class Task:
     test: Batch
     batch_size: int
     steps: int
-    held_out: bool = False
 
     def __post_init__(self) -> None:
         for field in ("train", "test"):

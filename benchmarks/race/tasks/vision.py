@@ -28,6 +28,10 @@ def _convolve(x: Array, kernel: Array, stride: int = 1) -> Array:
     return jax.lax.conv_general_dilated(x, kernel, [stride] * 2, "SAME", dimension_numbers=layout)
 
 
+def _halved(images: np.ndarray) -> np.ndarray:
+    return images.reshape(-1, 14, 2, 14, 2).mean((2, 4))
+
+
 def mlp(train: Split, test: Split) -> Task:
     """A ReLU classifier, 784-128-128-10."""
     train, test = ((x.reshape(len(x), -1), y) for x, y in (train, test))
@@ -85,7 +89,7 @@ def vit(train: Split, test: Split) -> Task:
         return layers.dense(params["head"], x.mean(1))
 
     test = in_batches(test, 40, 100)
-    return Task("vit", init, _classifier(logits), train, test, 32, 400, held_out=True)
+    return Task("vit", init, _classifier(logits), train, test, 32, 400)
 
 
 def cnn(train: Split, test: Split) -> Task:
@@ -137,7 +141,64 @@ def resnet(train: Split, test: Split) -> Task:
         return layers.dense(params["head"], jax.nn.relu(x).mean((1, 2)))
 
     test = in_batches(test, 10, 500)
-    return Task("resnet", init, _classifier(logits), train, test, 32, 400, held_out=True)
+    return Task("resnet", init, _classifier(logits), train, test, 32, 400)
 
 
-TASKS = {task.__name__: task for task in (mlp, autoencoder, flow, vit, cnn, resnet)}
+def contrastive(train: Split, test: Split) -> Task:
+    """Two towers match the upper half of each 14×14 image to its lower half, within a batch."""
+
+    def halves(images: np.ndarray) -> Batch:
+        return tuple(_halved(images).reshape(-1, 2, 98).swapaxes(0, 1))
+
+    def init(key: Array) -> Params:
+        towers = [layers.init_mlp(k, (98, 96, 96, 32)) for k in jax.random.split(key)]
+        return {part: [tower[part] for tower in towers] for part in ("layers", "head")}
+
+    def loss_fn(params: Params, *views: Array) -> Array:
+        def embed(i: int) -> Array:
+            z = layers.mlp({part: x[i] for part, x in params.items()}, views[i], jax.nn.gelu)
+            return z * jax.lax.rsqrt(jnp.square(z).sum(-1, keepdims=True) + 1e-6)
+
+        logits = 10 * embed(0) @ embed(1).T
+        labels = jnp.arange(len(logits))
+        return losses.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    test = in_batches(halves(test[0]), 64, 128)
+    return Task("contrastive", init, loss_fn, halves(train[0]), test, 128, 600)
+
+
+def unet(train: Split, test: Split) -> Task:
+    """A U-Net of two levels, 16 and 32 channels wide, finds the noise added to 14×14 images."""
+    rng = np.random.default_rng(0)
+
+    def noisy(images: np.ndarray) -> Batch:
+        clean = 2 * _halved(images)[..., None] - 1
+        noise = rng.standard_normal(clean.shape, np.float32)
+        return clean + noise / 2, noise
+
+    def init(key: Array) -> Params:
+        shapes = {"first": (3, 1, 16), "down": (3, 16, 32), "middle": (3, 32, 32)}
+        shapes |= {"up": (1, 32, 16), "merge": (3, 32, 16), "head": (1, 16, 1)}
+        return {
+            name: {"w": layers.LECUN(k, (size, size, i, o)), "b": jnp.zeros(o)}
+            for k, (name, (size, i, o)) in zip(
+                jax.random.split(key, 6), shapes.items(), strict=True
+            )
+        }
+
+    def loss_fn(params: Params, x: Array, noise: Array) -> Array:
+        def layer(name: str, x: Array, stride: int = 1) -> Array:
+            return _convolve(x, params[name]["w"], stride) + params[name]["b"]
+
+        skip = jax.nn.silu(layer("first", x))
+        x = jax.nn.silu(layer("down", skip, 2))
+        x = layer("up", x + jax.nn.silu(layer("middle", x))).repeat(2, 1).repeat(2, 2)
+        x = jax.nn.silu(layer("merge", jnp.concatenate([x, skip], -1)))
+        return losses.squared_error(layer("head", x), noise).mean()
+
+    return Task("unet", init, loss_fn, noisy(train[0]), in_batches(noisy(test[0]), 20, 100), 8, 400)
+
+
+TASKS = {
+    task.__name__: task for task in (mlp, autoencoder, flow, vit, cnn, resnet, contrastive, unet)
+}
