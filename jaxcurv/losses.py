@@ -85,7 +85,7 @@ def _categorical(name: str, expected: Callable[[Array, Array, Array], Array]) ->
         scale = jnp.sqrt(jnp.maximum(mass, 0) * p)
         return lambda z: scale * z - p * jnp.sum(scale * z, -1, keepdims=True)
 
-    return Loss(name, gradient, sample, root, root)
+    return Loss(name, gradient, sample, root, root, saturates=True)
 
 
 def _one_hot(labels: Array, logits: Array) -> Array:
@@ -189,6 +189,7 @@ _BERNOULLI = Loss(
     _bernoulli_sample,
     _bernoulli_root,
     _bernoulli_root,
+    saturates=True,
 )
 
 

@@ -1,3 +1,4 @@
+import math
 import os
 import pathlib
 
@@ -26,3 +27,32 @@ def x64():
 def reference():
     """Opens one of the files of other libraries' results in tests/data."""
     return lambda name: dict(np.load(pathlib.Path(__file__).parent / "data" / f"{name}.npz"))
+
+
+@pytest.fixture
+def round_products(monkeypatch):
+    """Imitates an accelerator: matrix products that ask for no precision round their operands."""
+    mlir = pytest.importorskip("jax._src.interpreters.mlir")
+    hlo = pytest.importorskip("jax._src.lib.mlir.dialects").hlo
+    try:
+        rules = mlir._platform_specific_lowerings["cpu"]
+        entry = rules[jax.lax.dot_general_p]
+    except (AttributeError, KeyError):
+        pytest.skip("This JAX keeps its lowering rules elsewhere.")
+
+    def start(mantissa):
+        def lower(ctx, a, b, **params):
+            (x, y), ((summed, _), (batch, _)) = ctx.avals_in, params["dimension_numbers"]
+            k, stack = (math.prod(x.shape[i] for i in axes) for axes in (summed, batch))
+            matrices = 1 < k < min(x.size, y.size) / stack
+            if params["precision"] is None and x.dtype == "float32" and matrices:
+                bits = mlir.i32_attr(8), mlir.i32_attr(mantissa)
+                a, b = hlo.reduce_precision(a, *bits), hlo.reduce_precision(b, *bits)
+            return entry.rule(ctx, a, b, **params)
+
+        monkeypatch.setitem(rules, jax.lax.dot_general_p, entry)  # To be restored.
+        mlir.register_lowering(jax.lax.dot_general_p, lower, platform="cpu")
+        jax.clear_caches()
+
+    yield start
+    jax.clear_caches()

@@ -53,8 +53,8 @@ class Cap(NamedTuple):
         n = rows.shape[-1]
         if n <= self.size or not self.blocked:
             return gram(rows, n <= self.size)
-        parts = _cut(rows, 2, self.size)
-        return _join(einsum("rski,rskj->skij", parts, parts), 1, n)
+        parts = cut(rows, 2, self.size)
+        return join(einsum("rski,rskj->skij", parts, parts), 1, n)
 
 
 def is_blocked(factor: Array) -> bool:
@@ -62,14 +62,14 @@ def is_blocked(factor: Array) -> bool:
     return factor.ndim == 3 and factor.shape[2] < factor.shape[1]
 
 
-def _cut(x: Array, axis: int, size: int) -> Array:
+def cut(x: Array, axis: int, size: int) -> Array:
     """Splits `axis` into blocks and their `size` entries, with zeros to fill the last."""
     x = jnp.pad(x, [(0, -n % size if i == axis else 0) for i, n in enumerate(x.shape)])
     return x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
 
 
-def _join(x: Array, axis: int, n: int) -> Array:
-    """The inverse of `_cut`, for an axis that had `n` entries."""
+def join(x: Array, axis: int, n: int) -> Array:
+    """The inverse of `cut`, for an axis that had `n` entries."""
     return lax.slice_in_dim(lax.collapse(x, axis, axis + 2), 0, n, axis=axis)
 
 
@@ -82,7 +82,7 @@ def to_squares(factor: Array) -> Array:
     if not is_blocked(factor):
         return factor
     _, n, size = factor.shape
-    parts = _cut(factor, 1, size)
+    parts = cut(factor, 1, size)
     if n % size:
         above = 2 * trace(parts[:, -1])
         filling = jnp.diag(jnp.arange(size) >= n % size).astype(factor.dtype)[None]
@@ -140,8 +140,8 @@ def sandwich(left: Array, x: Array, right: Array, transpose: bool = False) -> Ar
     if left.ndim == 2:
         x = left[:, :, None] * x
     elif is_blocked(left):
-        parts = _cut(left, 1, left.shape[2]), _cut(x, 1, left.shape[2])
-        x = _join(
+        parts = cut(left, 1, left.shape[2]), cut(x, 1, left.shape[2])
+        x = join(
             einsum("skji,skjo->skio" if transpose else "skij,skjo->skio", *parts), 1, x.shape[1]
         )
     else:
@@ -149,17 +149,17 @@ def sandwich(left: Array, x: Array, right: Array, transpose: bool = False) -> Ar
     if right.ndim == 2:
         return x * right[:, None]
     if is_blocked(right):
-        parts = _cut(x, 2, right.shape[2]), _cut(right, 1, right.shape[2])
+        parts = cut(x, 2, right.shape[2]), cut(right, 1, right.shape[2])
         y = einsum("sikp,skpo->siko" if transpose else "sikp,skop->siko", *parts)
-        return _join(y, 2, x.shape[2])
+        return join(y, 2, x.shape[2])
     return einsum("sip,spo->sio" if transpose else "sip,sop->sio", x, right)
 
 
 def rotate(rows: Array, basis: Array) -> Array:
     """The coordinates of rows `(rows, stack, n)` along eigenvectors as `eigh` gives them."""
     if is_blocked(basis):
-        parts = _cut(rows, 2, basis.shape[2]), _cut(basis, 1, basis.shape[2])
-        return _join(einsum("rski,skij->rskj", *parts), 2, rows.shape[2])
+        parts = cut(rows, 2, basis.shape[2]), cut(basis, 1, basis.shape[2])
+        return join(einsum("rski,skij->rskj", *parts), 2, rows.shape[2])
     return rows if basis.ndim == 2 else einsum("rsi,sij->rsj", rows, basis)
 
 

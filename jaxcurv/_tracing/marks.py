@@ -70,6 +70,7 @@ class Loss:
         hessian_root: The same for ℓ's Hessian.
         scored: Whether it is `score_function`'s, whose value says nothing about a step.
         centered: Whether the weighted mean of its outputs' gradients is to be taken off them.
+        saturates: Whether it nears its least value only as its outputs grow without bound.
     """
 
     name: str
@@ -79,6 +80,7 @@ class Loss:
     hessian_root: Callable[..., Root] | None = None
     scored: bool = False
     centered: bool = False
+    saturates: bool = False
 
     def __repr__(self) -> str:
         return self.name

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
@@ -17,13 +18,15 @@ from jaxcurv._core.trees import PyTree, keep_unless
 from jaxcurv._estimation.options import Options, selection
 from jaxcurv._estimation.passes import outline
 from jaxcurv._layers.plan import Plan
-from jaxcurv.optim import inputs
+from jaxcurv.optim import inputs, orthogonal
 from jaxcurv.optim.curvature import Curvature, Refresher
 from jaxcurv.optim.feedback import Feedback, first_gain, predicted_change, reduction
 from jaxcurv.optim.inputs import Source
+from jaxcurv.optim.momentum import Momentum
+from jaxcurv.optim.preconditioner import Inverses
 from jaxcurv.optim.roles import Roles
 from jaxcurv.optim.stacks import Named, Stacks, inner
-from jaxcurv.optim.steps import Proposal, StepControl
+from jaxcurv.optim.steps import Proposal, StepRule, given_or
 
 
 class ScaleByKfacState(NamedTuple):
@@ -64,6 +67,28 @@ class KfacState(NamedTuple):
     reduction_ratio: Array
     feedback: Feedback
     momentum: dict[str, Array]
+
+
+class Preconditioned(NamedTuple):
+    """The stacked `v` and `F⁻¹v`, each matrix's share of `vᵀF⁻¹v`, and their total.
+
+    One NaN or infinity anywhere in either vector reaches the total.
+    """
+
+    v: Named
+    direction: Named
+    quadratic: Named
+    total: Array
+
+
+def _advanced(state: Any, curvature: Curvature, good: Array) -> Any:
+    """The state after a step, which counts only if it is `good`."""
+    return state._replace(
+        count=jnp.where(good, optax.safe_increment(state.count), state.count),
+        skipped=jnp.where(good, state.skipped, optax.safe_increment(state.skipped)),
+        damping=curvature.damping,
+        curvature=curvature,
+    )
 
 
 def _by_parameter(stacks: Stacks, stacked: Named, like: Named) -> Named:
@@ -107,54 +132,29 @@ class Scaling:
     def update(self, grads: Named, state: Any, params: PyTree, *given: Any) -> tuple[Named, Any]:
         source = inputs.source(self.options, grads, params, *given)
         tables = Roles.of(source.plan).tables if source.plan else ()
-        curvature, finite = self.refresh(state, source, grads, 1.0, tables)
-        found = self.precondition(state, source, curvature, finite, grads, lambda d, _: (d, ()))
-        return _by_parameter(source.stacks, found[0], grads), found[2]
+        curvature, finite = self.refresher.update(
+            state.curvature, source, state.count, state.key, grads, 1.0, tables
+        )
+        shards = Shards.of(list(grads.values()))
 
-    def refresh(
-        self, state: Any, source: Source, grads: Named, *known: Any
-    ) -> tuple[Curvature, Array]:
-        """Refreshes what is due, and tells whether the batch's factors were finite."""
-        return self.refresher.update(state.curvature, source, state.count, state.key, grads, *known)
+        def solve(inverses: Inverses, grads: Named, finite: Array) -> tuple[Named, Array]:
+            found = self.precondition(source.stacks, inverses, grads, shards)
+            good = finite & jnp.isfinite(found.total)
+            return {k: jnp.where(good, x, 0) for k, x in found.direction.items()}, good
+
+        stacked, good = divided(solve, shards)(curvature.inverses, grads, finite)
+        return _by_parameter(source.stacks, stacked, grads), _advanced(state, curvature, good)
 
     def precondition(
-        self,
-        state: Any,
-        source: Source,
-        new: Curvature,
-        finite: Array,
-        v: Named,
-        finish: Callable,
-        *extra: Any,
-    ) -> tuple[Named, tuple, Any, Array]:
-        """Preconditions `v` with the `new` curvature.
-
-        `finish(F⁻¹v, each matrix's share of vᵀF⁻¹v, *extra)` makes the stacked update and numbers
-        to keep. They are returned with the next state and whether the step counts.
-        """
-        shards = Shards.of(list(v.values()))
-
-        def update(inverses: Any, v: Named, finite: Array, *extra: Any) -> tuple:
-            # Each matrix moves to the device that has its factors.
-            stacked = pinned(source.stacks.gather(v), shards)
-            direction = pinned(self.refresher.preconditioner.apply(inverses, stacked), shards)
-            sizes = {
-                k: jnp.sum(x * stacked[k], (1, 2), keepdims=True) for k, x in direction.items()
-            }
-            # One NaN or infinity anywhere in either vector reaches their inner product.
-            good = finite & jnp.isfinite(kernels.once(sum(x.sum() for x in sizes.values())))
-            steps, kept = finish(direction, sizes, *extra)
-            steps = {name: jnp.where(good, x, 0) for name, x in steps.items()}
-            return steps, tuple(map(jnp.asarray, kept)), good
-
-        updates, logged, good = divided(update, shards)(new.inverses, v, finite, *extra)
-        state = state._replace(
-            count=jnp.where(good, optax.safe_increment(state.count), state.count),
-            skipped=jnp.where(good, state.skipped, optax.safe_increment(state.skipped)),
-            damping=new.damping,
-            curvature=new,
-        )
-        return updates, logged, state, good
+        self, stacks: Stacks, inverses: Inverses, v: Named, shards: Shards | None
+    ) -> Preconditioned:
+        """`F⁻¹v`, inside a `divided` function."""
+        # Each matrix moves to the device that has its factors.
+        v = pinned(stacks.gather(v), shards)
+        direction = pinned(self.refresher.preconditioner.apply(inverses, v), shards)
+        quadratic = {k: jnp.sum(x * v[k], (1, 2), keepdims=True) for k, x in direction.items()}
+        total = kernels.once(sum(x.sum() for x in quadratic.values()))
+        return Preconditioned(v, direction, quadratic, total)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,27 +162,31 @@ class Descent:
     """`kfac`, which explains each field."""
 
     scaling: Scaling
-    control: StepControl
+    momentum: Momentum
+    orthogonalize: bool | None
+    rule: StepRule
+    schedule: Any
     weight_decay: Any
     mask: PyTree
     frozen: PyTree
 
     def __post_init__(self) -> None:
         checks.check("weight_decay", self.weight_decay, checks.NON_NEGATIVE, False, schedule=True)
-
-    def _decayed(self, params: PyTree) -> list[str]:
-        names = inputs.floats(params).keys() & selection("mask", self.mask, params)
-        # The compiler may not drop a product with zero.
-        off = isinstance(self.weight_decay, int | float) and self.weight_decay == 0
-        return [] if off else sorted(names)
+        if not isinstance(self.orthogonalize, bool | np.bool_ | None):
+            raise ValueError(
+                f"orthogonalize={self.orthogonalize!r} is not a boolean. Pass True, False or None."
+            )
 
     def init(self, params: PyTree) -> KfacState:
         leaves = inputs.floats(params, without=inputs.frozen_names(self.frozen, params))
         plan = self.scaling.plan(params, leaves)
         state = self.scaling.start(plan, leaves)
-        self._decayed(params)
-        names = {place.weight.name for place in plan.kronecker} - Roles.of(plan).linear
-        starts = 0, 1, 0, 0, first_gain([leaves[name] for name in sorted(names)])
+        selection("mask", self.mask, params)
+        roles = Roles.of(plan)
+        names = {place.weight.name for place in plan.kronecker} - roles.linear
+        # Noise hides how far a score function's gradients agree, so its gain would hardly grow.
+        gain = 1 if roles.scored else first_gain([leaves[name] for name in sorted(names)])
+        starts = 0, 1, 0, 0, gain
         rate, ratio, *feedback = (jnp.full_like(state.damping, x) for x in starts)
         zeros = jax.tree.map(jnp.zeros_like, leaves)
         return KfacState(*state, rate, ratio, Feedback(*feedback), zeros)
@@ -194,53 +198,103 @@ class Descent:
         weights = {k: x for k, x in inputs.floats(inputs.required(params)).items() if k in grads}
         inputs.check_state(old.momentum, grads)
         roles = Roles.of(source.plan or self.scaling.plan(params, grads))
-        need = self.control.need(old.count, old.feedback)
-        curvature, finite = self.scaling.refresh(old, source, grads, need, roles.tables)
-        terms = roles.terms * replicas.replica_count(self.scaling.options.axis_name)
-        rows = replicated(functools.partial(source.stacks.rows, terms=terms))(curvature.statistics)
-        smoothed = self.control.momentum.smooth(old.count, old.momentum, grads)
-        finish = functools.partial(self._finish, source.stacks, roles)
-        known = rows, weights, old.momentum, old.count, old.feedback
-        stacked, (rate, gain), state, good = self.scaling.precondition(
-            old, source, curvature, finite, smoothed, finish, *known
+        damping_scale = self.rule.damping_scale(roles, old.count, old.feedback)
+        curvature, finite = self.scaling.refresher.update(
+            old.curvature, source, old.count, old.key, grads, damping_scale, roles.tables
         )
-        state = state._replace(
+        shards = Shards.of(list(grads.values()))
+        masked = set(selection("mask", self.mask, params)) & grads.keys()
+        step = divided(functools.partial(self._step, source.stacks, roles, shards, masked), shards)
+        stacked, rate, gain, good = step(old._replace(curvature=curvature), grads, weights, finite)
+        state = _advanced(old, curvature, good)._replace(
             learning_rate=keep_unless(good, rate, old.learning_rate),
             feedback=keep_unless(good, old.feedback._replace(gain=gain), old.feedback),
-            momentum=self.control.momentum.add(old.count, old.momentum, grads, good),
+            momentum=self.momentum.add(old.count, old.momentum, grads, good),
         )
         measured = state.reduction_ratio, state.feedback
         if source.loss is not None:
             # The cost is two forward passes, so it is paid only when the factors are inverted.
             inverted = curvature.inverses_due != old.curvature.inverses_due
-            measure = functools.partial(self._measure, source, state, grads, stacked)
+            measure = functools.partial(self._measure, source, roles, state, grads, stacked)
             measured = lax.cond(good & inverted, measure, lambda: measured)
         steps = _by_parameter(source.stacks, stacked, grads)
         shrink = jnp.where(good, rate * checks.at_step(self.weight_decay, old.count), 0)
-        for name in (name for name in self._decayed(params) if name in grads):
+        # The compiler may not drop a product with zero.
+        decays = not isinstance(self.weight_decay, int | float) or self.weight_decay != 0
+        for name in sorted(masked) if decays else ():
             steps[name] -= shrink.astype(steps[name].dtype) * weights[name]
         return steps, state._replace(reduction_ratio=measured[0], feedback=measured[1])
 
-    def _finish(
-        self, stacks: Stacks, roles: Roles, direction: Named, sizes: Named, *known: Any
-    ) -> tuple[Named, tuple[Array, Array]]:
-        """The stacked step, with its learning rate and the gain that it was taken with."""
-        rows, weights, total, count, feedback = known
-        size = jnp.asarray(sum(x.sum() for x in sizes.values()))
-        overlap = inner(direction, stacks.gather(total))
-        signal = self.control.momentum.signal(count, size, overlap)
-        feedback = self.control.adapt(feedback, count, signal)
-        proposal = Proposal(direction, sizes, rows, signal)
-        steps, rate = self.control.step(stacks, roles, proposal, weights, count, feedback)
-        return steps, (rate, feedback.gain)
+    def _step(
+        self,
+        stacks: Stacks,
+        roles: Roles,
+        shards: Shards | None,
+        masked: Collection[str],
+        state: KfacState,
+        grads: Named,
+        weights: Named,
+        finite: Array,
+    ) -> tuple[Named, Array, Array, Array]:
+        """The stacked step, its learning rate, the next gain, and whether the step counts."""
+        count, inverses = state.count, state.curvature.inverses
+        smoothed = self.momentum.smooth(count, state.momentum, grads)
+        u, direction, quadratic, total = self.scaling.precondition(
+            stacks, inverses, smoothed, shards
+        )
+        agreement = self.momentum.agreement(
+            count, total, inner(direction, stacks.gather(state.momentum))
+        )
+        evened = self._orthogonalized(stacks, roles, inverses)
+        for name in (name for name, flags in evened.items() if flags.any()):
+            new = orthogonal.orthogonalized(direction[name], u[name], **inverses[name])
+            direction[name] = pinned(jnp.where(evened[name], new, direction[name]), shards)
+        terms = roles.terms * replicas.replica_count(self.scaling.options.axis_name)
+        proposal = Proposal(
+            count=count,
+            feedback=state.feedback,
+            agreement=agreement,
+            direction=direction,
+            orthogonal=evened,
+            quadratic=quadratic,
+            momentum=u,
+            inverses=inverses,
+            rows=stacks.rows(state.curvature.statistics, terms),
+            terms=terms,
+            weights=stacks.gather(weights),
+        )
+        rates, share = self.rule.rates(stacks, roles, proposal), given_or(self.schedule, count, 1)
+        good = finite & jnp.isfinite(total)
+        shrunk = stacks.gather(
+            {k: x if k in masked else jnp.zeros_like(x) for k, x in weights.items()}
+        )
+        steps = {}
+        for name, x in direction.items():
+            step = kernels.once(-share * rates.blocks[name]).astype(x.dtype) * x
+            if name in rates.shrinking:
+                step -= kernels.once(share * rates.shrinking[name]).astype(x.dtype) * shrunk[name]
+            steps[name] = jnp.where(good, step, 0)
+        return steps, jnp.asarray(share * rates.learning_rate), rates.gain, good
+
+    def _orthogonalized(
+        self, stacks: Stacks, roles: Roles, inverses: Inverses
+    ) -> dict[str, np.ndarray]:
+        """Which matrices to orthogonalise. Tables and output layers gain nothing by it."""
+        given = self.orthogonalize
+        wanted = self.rule.orthogonalizes(roles) if given is None else given
+        return {
+            name: ~stack.among(roles.linear | roles.tables)
+            & (wanted and orthogonal.applies(**inverses[name]))
+            for name, stack in stacks.stacks.items()
+        }
 
     def _measure(
-        self, source: Source, state: KfacState, grads: Named, stacked: Named
+        self, source: Source, roles: Roles, state: KfacState, grads: Named, stacked: Named
     ) -> tuple[Array, Feedback]:
         """The reduction ratio of the `stacked` step on this batch, and what follows from it."""
         assert source.loss is not None and source.plan is not None
         model, old = source.plan.model, (state.reduction_ratio, state.feedback)
-        if any(mark.loss.scored for mark in model.marks):
+        if roles.scored:
             # A cost says nothing about a step. The scores' weights are the Fisher metric's unit.
             axis_name = self.scaling.options.axis_name
             unit = sum(abs(w).sum() for w in inputs.scored_weights(model, axis_name))

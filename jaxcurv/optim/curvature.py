@@ -17,6 +17,7 @@ from jaxcurv.optim.preconditioner import FactorInverses, Inverses
 from jaxcurv.optim.running import Average, RunningFactors
 from jaxcurv.optim.stacks import Named, Stacks
 
+# A chosen period stops growing when `√count` reaches this.
 MAX_PERIOD = 50
 
 
@@ -42,13 +43,17 @@ class Curvature(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Refresher:
-    """Runs three parts, each on its period; `scale_by_kfac` explains the periods."""
+    """Runs three parts, each on its period; `scale_by_kfac` explains the periods.
+
+    The two periods that are left out are these `multiples` of `√count`.
+    """
 
     running: RunningFactors
     damping: Damping
     preconditioner: FactorInverses
     statistics_period: Any
     inverse_period: Any
+    multiples: tuple[int, int]
 
     def __post_init__(self) -> None:
         checks.check("statistics_period", self.statistics_period, checks.PERIOD)
@@ -69,7 +74,7 @@ class Refresher:
         count: Array,
         key: Array,
         grads: Named,
-        need: Any,
+        damping_scale: Any,
         tables: Collection[str],
     ) -> tuple[Curvature, Array]:
         """Does what is due after `count` steps, and tells whether the batch's factors were finite.
@@ -85,7 +90,9 @@ class Refresher:
             old, batch = Average(state.statistics, state.weight), source.estimate(own_key)
             update = replicated(self.running.update, like=(old, count, count))
             new, sound, taken = update(old, batch, slope)
-            due = jnp.where(taken, _next(count, self.statistics_period, 1), state.statistics_due)
+            due = jnp.where(
+                taken, _next(count, self.statistics_period, self.multiples[0]), state.statistics_due
+            )
             return state._replace(**new._asdict(), statistics_due=due), sound
 
         def leave(state: Curvature, *_: Any) -> tuple[Curvature, Array]:
@@ -93,15 +100,15 @@ class Refresher:
             return state, state.weight >= 0
 
         def renew(old: Statistics, state: Curvature, *numbers: Any) -> Curvature:
-            weight, slope, count, need = numbers
+            weight, slope, count, damping_scale = numbers
             factors = stacks.factors(state.statistics)
             rows = stacks.rows(state.statistics)
-            evidence = Evidence(stacks.factors(old), weight, need, slope, rows, tables)
+            evidence = Evidence(stacks.factors(old), weight, damping_scale, slope, rows, tables)
             shifts, damping = self.damping.choose(stacks, factors, count, evidence)
             return state._replace(
                 inverses=self.preconditioner.refresh(state.inverses, factors, shifts),
                 damping=damping.astype(state.damping.dtype),
-                inverses_due=_next(count, self.inverse_period, 2),
+                inverses_due=_next(count, self.inverse_period, self.multiples[1]),
             )
 
         def work(state: Curvature) -> tuple[Curvature, Array]:
@@ -116,7 +123,7 @@ class Refresher:
                 # Left to itself, the optimizer inverts only right after it has new statistics.
                 due &= fresh
             weight = jnp.where(fresh | source.ready, new.weight, jnp.inf)
-            operands = state.statistics, new, weight, slope, count, need
+            operands = state.statistics, new, weight, slope, count, damping_scale
             renewed = lax.cond(due, replicated(renew, like=new), lambda _, x, *rest: x, *operands)
             return renewed, sound
 

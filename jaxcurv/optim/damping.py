@@ -16,7 +16,7 @@ from jaxcurv.optim.stacks import Named, Stacks
 # The least chosen damping of a factor, as a share of its mean eigenvalue. Directions far below the
 # mean carry more noise than signal.
 SHARE = 0.25
-# Two variances, or two losses, are of different scales if their ratio is beyond this one.
+# Two variances are of different scales if their ratio is beyond this one.
 DECADE = 10
 
 
@@ -26,7 +26,7 @@ class Evidence(NamedTuple):
     Attributes:
         before: The factors before the last batch was taken in.
         weight: The inverse of that batch's share in the average; infinite if there was none.
-        need: The share of the usual damping that the step rule asks for.
+        scale: The step rule's multiplier of the damping, in (0, 1].
         slope: The length of the gradient.
         rows: Each matrix's rows in a batch.
         tables: The parameters whose rows are looked up.
@@ -34,7 +34,7 @@ class Evidence(NamedTuple):
 
     before: dict[str, Kronecker]
     weight: Array
-    need: Any
+    scale: Any
     slope: Array
     rows: Named
     tables: Collection[str]
@@ -71,7 +71,7 @@ class Damping:
             # The eigenvalues of an average over `rows` scatter by `√(width / rows)` of their mean.
             scatter = jnp.sqrt(block.a.shape[1] / rows[:, 0])
             on_a = 1 if name in stacks.vectors else jnp.maximum(scatter, SHARE)
-            chosen = on_a * SHARE * evidence.need * means[name]
+            chosen = on_a * SHARE * evidence.scale * means[name]
             total += sizes[name] * chosen.sum()
             damping = jnp.where(known[name], chosen, guess)
             shifts[name] = even = _split(block, damping, name in stacks.vectors)

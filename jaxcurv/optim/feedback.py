@@ -7,15 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcurv._core import linalg
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim.stacks import Named, Stacks, inner
 
-# Steps start at this share of their usual length, since the model may be trained already.
+# The gain starts here, since the model may be trained already, and is never below its square.
 FIRST_GAIN = 0.06
-# A gain beyond 1 needs more signal than this, which only a batch with little noise gives.
+# A gain above 1 grows only while gradients agree more than this, as those of a full batch do.
 STEADY = 0.7
-# One batch may be odd, so one measurement changes nothing by more than this factor.
-CHANGE = 2
+# A step whose reduction ratio is below this one clearly raised its own batch's loss.
+HARMFUL = -0.5
+# One batch may be odd, so a measurement at most doubles `first_loss` and quarters `recent_loss`.
+MOST_RISE, MOST_FALL = 2, 4
+# A fit counts as nearing exactness once its loss has fallen by this factor.
+FITTED = 10
 
 
 class Feedback(NamedTuple):
@@ -31,26 +36,31 @@ class Feedback(NamedTuple):
     recent_loss: Array
     gain: Array
 
-    def after_signal(self, signal: Array, share: Array, most: Array) -> "Feedback":
-        """Lengthens steps while gradients agree, up to a gain of `most`.
+    @property
+    def remaining(self) -> Array:
+        """`min(10 · recent_loss / first_loss, 1)`, which falls as a fit becomes exact."""
+        return jnp.minimum(linalg.ratio(FITTED * self.recent_loss, self.first_loss, 1.0), 1)
 
-        A gain up to 1 is kept once it is earned. More lasts only while the signal does, and does
-        not undo a schedule that takes a `share` of each step.
+    def next_gain(self, agreement: Array, share: Array, most: Array) -> Array:
+        """`min(gain · exp(s), 1)` for the `agreement` `s` of successive gradients, or more.
+
+        Up to `most`, the gain is at least `gain · exp((share · s - 0.7) / 2)`. The schedule's
+        `share` keeps that from undoing the schedule.
         """
-        signal = jnp.clip(signal, 0, 1)
-        earned = jnp.minimum(self.gain * jnp.exp(signal), 1)
-        lent = jnp.minimum(self.gain * jnp.exp((share * signal - STEADY) / CHANGE), most)
-        return self._replace(gain=jnp.maximum(earned, lent).astype(self.gain.dtype))
+        s = jnp.clip(agreement, 0, 1)
+        usual = jnp.minimum(self.gain * jnp.exp(s), 1)
+        steady = jnp.minimum(self.gain * jnp.exp((share * s - STEADY) / 2), most)
+        return jnp.maximum(usual, steady).astype(self.gain.dtype)
 
     def after_loss(self, loss: Array, ratio: Array) -> "Feedback":
         """Takes in a batch's loss, and the reduction ratio of the step on it."""
         # A loss that can be negative may start near zero, so its scale can grow.
-        first = jnp.clip(abs(loss), self.first_loss, CHANGE * self.first_loss)
+        first = jnp.clip(abs(loss), self.first_loss, MOST_RISE * self.first_loss)
         # A slight rise says nothing where the gradients come from more than this batch.
-        gain = jnp.where(ratio < -1 / CHANGE, self.gain / CHANGE, self.gain)
+        gain = jnp.where(ratio < HARMFUL, self.gain / 2, self.gain)
         return Feedback(
             jnp.where(self.first_loss > 0, first, abs(loss)),
-            jnp.maximum(abs(loss), self.recent_loss / CHANGE**2),
+            jnp.maximum(abs(loss), self.recent_loss / MOST_FALL),
             jnp.maximum(gain, FIRST_GAIN**2),
         )
 

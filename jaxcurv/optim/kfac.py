@@ -6,20 +6,28 @@ from typing import Any
 import optax
 from jax.typing import ArrayLike
 
+from jaxcurv._core import checks
 from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.options import MAX_FACTOR_SIZE, Options
 from jaxcurv.optim import inputs
 from jaxcurv.optim.assembly import Descent, KfacState, ScaleByKfacState, Scaling
+from jaxcurv.optim.chosen_rate import ChosenRate
 from jaxcurv.optim.curvature import Refresher
 from jaxcurv.optim.damping import Damping
 from jaxcurv.optim.momentum import Momentum
 from jaxcurv.optim.preconditioner import FactorInverses
 from jaxcurv.optim.running import RunningFactors
 from jaxcurv.optim.state_tools import mappable
-from jaxcurv.optim.steps import StepControl
+from jaxcurv.optim.steps import GivenRate, StepRule
 
 __all__ = ["KfacState", "ScaleByKfacState", "kfac", "scale_by_kfac"]
+
+# The chosen periods of estimates and of inversions, as multiples of `√count`, and the steps that
+# the chosen momentum remembers at first. Trust regions make stale factors safe, so with a chosen
+# learning rate they are refreshed less often.
+_PERIODS, _FIRST_MEMORY = (1, 2), 5
+_CHOSEN_RATE_PERIODS, _CHOSEN_RATE_FIRST_MEMORY = (4, 4), 3
 
 
 def _sizes(num_samples: int | None, max_factor_size: int | None) -> tuple[int, int]:
@@ -31,11 +39,11 @@ def _sizes(num_samples: int | None, max_factor_size: int | None) -> tuple[int, i
 
 
 def _refresher(
-    damping: Any, decay: Any, statistics_period: Any, inverse_period: Any, axis_name: AxisName
+    damping: Any, decay: Any, periods: tuple, multiples: tuple[int, int], axis_name: AxisName
 ) -> Refresher:
-    inverses = FactorInverses(axis_name, lazy=damping is None and inverse_period is None)
+    inverses = FactorInverses(axis_name, lazy=damping is None and periods[1] is None)
     parts = RunningFactors(decay, axis_name), Damping(damping), inverses
-    return Refresher(*parts, statistics_period, inverse_period)
+    return Refresher(*parts, periods[0], periods[1], multiples)
 
 
 def scale_by_kfac(
@@ -104,7 +112,7 @@ def scale_by_kfac(
     samples, cap = _sizes(num_samples, max_factor_size)
     shared = loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict
     options = Options(*shared, cap, block_size, experts, weigh_uses=damping is None)
-    refresher = _refresher(damping, decay, statistics_period, inverse_period, axis_name)
+    refresher = _refresher(damping, decay, (statistics_period, inverse_period), _PERIODS, axis_name)
     scaling = Scaling(options, refresher, example_args, example_params, seed)
     init = mappable(inputs.sharded(scaling.init), ScaleByKfacState)
     return inputs.transformation(init, scaling.update)
@@ -118,6 +126,7 @@ def kfac(
     schedule: optax.ScalarOrSchedule | None = None,
     damping: optax.ScalarOrSchedule | None = None,
     momentum: ArrayLike | None = None,
+    orthogonalize: bool | None = None,
     trust_radius: optax.ScalarOrSchedule | None = None,
     norm_constraint: optax.ScalarOrSchedule | None = None,
     weight_decay: optax.ScalarOrSchedule = 0.0,
@@ -145,24 +154,28 @@ def kfac(
 
     A step is `-learning_rate · F⁻¹u`, where `u` is the gradient with Nesterov momentum. `update`
     and the arguments that are not listed here are those of `scale_by_kfac`. Nothing needs tuning:
-    an option that is left out is chosen from what the optimizer measures.
+    an option that is left out is chosen from what the optimizer measures. The manual's guide to the
+    optimizer gives each formula, under "The method".
 
     Args:
         learning_rate: A number or a schedule. By default steps start short, and grow to Newton's
-            while successive gradients agree, within the two bounds below.
+            while successive gradients agree, within the two bounds below. The factors are then
+            refreshed less often than `scale_by_kfac`'s.
         schedule: Multiplies each step and its learning rate. Pass one that falls from 1 to 0 if you
-            know the number of steps. Without it, chosen steps shorten as `1/√steps`. With it,
-            weight matrices shrink a little while steps are long, to offset the noise that they add.
-        momentum: The decay of the sum of gradients. By default it rises from 0.8 to 0.9.
+            know the number of steps. Without it, chosen steps shorten as `1/√steps`.
+        momentum: The decay of the sum of gradients. By default it rises to 0.9.
+        orthogonalize: Whether each inner layer's step evens out the singular values of its whitened
+            momentum, `A^(-1/2) U G^(-1/2)`, at the same length in the Fisher metric. By default it
+            does if there is no `learning_rate`, unless the loss is a `score_function`.
         trust_radius: The most that a step may change a block, relative to the size of its weights.
-            By default it is `0.003 √n` for a batch of `n` examples or tokens, and at most 0.25;
-            agreeing gradients widen a smaller one to 0.06, and an output layer has none. With a
+            By default it grows with the batch and falls with the number of layers. With a
             `learning_rate` it is 0.25, and shortens the step as a whole. `math.inf` turns it off.
         norm_constraint: A bound `c` that scales a step by `min(1, √(c / (η² uᵀF⁻¹u)))`. By default
-            it is 0.4% of the first loss, and at most the recent one. With a `learning_rate` there
-            is none by default.
+            it is a share of the first loss. With a `learning_rate` there is none by default.
         weight_decay: Each step also takes `state.learning_rate · weight_decay · params` away.
-        mask: The parameters that decay, as in `optax.adamw`.
+        mask: The parameters that decay, as in `optax.adamw`. Under a cross-entropy, and with no
+            `learning_rate` or `trust_radius`, the inner matrices among them also shrink a little,
+            to offset the growth that noisy steps cause. `mask=False` turns both off.
         frozen: The parameters that get no update, no state and no curvature: a tree of booleans, a
             prefix of one, or a function of `params` that gives either.
 
@@ -182,11 +195,21 @@ def kfac(
     samples, cap = _sizes(num_samples, max_factor_size)
     shared = loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict
     options = Options(*shared, cap, block_size, experts, weigh_uses=damping is None)
-    refresher = _refresher(damping, decay, statistics_period, inverse_period, axis_name)
-    scaling = Scaling(options, refresher, example_args, example_params, seed)
-    control = StepControl(
-        learning_rate, schedule, Momentum(momentum), trust_radius, norm_constraint
+    checks.check("learning_rate", learning_rate, checks.NON_NEGATIVE, schedule=True)
+    checks.check("schedule", schedule, checks.NON_NEGATIVE, schedule=True)
+    checks.check("trust_radius", trust_radius, checks.LIMIT, schedule=True)
+    checks.check("norm_constraint", norm_constraint, checks.LIMIT, schedule=True)
+    rule: StepRule
+    if learning_rate is None:
+        multiples, average = _CHOSEN_RATE_PERIODS, Momentum(momentum, _CHOSEN_RATE_FIRST_MEMORY)
+        rule = ChosenRate(schedule, average, trust_radius, norm_constraint)
+    else:
+        multiples, average = _PERIODS, Momentum(momentum, _FIRST_MEMORY)
+        rule = GivenRate(learning_rate, trust_radius, norm_constraint)
+    refresher = _refresher(
+        damping, decay, (statistics_period, inverse_period), multiples, axis_name
     )
-    descent = Descent(scaling, control, weight_decay, mask, frozen)
+    scaling = Scaling(options, refresher, example_args, example_params, seed)
+    descent = Descent(scaling, average, orthogonalize, rule, schedule, weight_decay, mask, frozen)
     init = mappable(inputs.sharded(descent.init), KfacState)
     return inputs.transformation(init, descent.update, frozen)

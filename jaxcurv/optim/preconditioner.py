@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxcurv._core import linalg
 from jaxcurv._core.replicas import AxisName
@@ -52,3 +53,9 @@ def _where_sound(new: Kronecker, old: Named) -> Named:
         field: jnp.where(sound.reshape(-1, *[1] * (x.ndim - 1)), x, old[field])
         for field, x in vars(new).items()
     }
+
+
+def output_change(direction: Array, v: Array, g_inverse: Array) -> Array:
+    """`√tr(DᵀAD)` for `D = A⁻¹VG⁻¹`: the root mean square of `‖aᵀD‖` over a layer's inputs `a`."""
+    inputs_times_direction = linalg.sandwich(jnp.ones_like(v[:, :, 0]), v, g_inverse)
+    return jnp.sqrt(abs(jnp.sum(inputs_times_direction * direction, (1, 2), keepdims=True)))

@@ -17,17 +17,21 @@ _PRODUCTS = {"mul", "div", "dot_general", "conv_general_dilated"}
 
 @dataclasses.dataclass(frozen=True)
 class Roles:
-    """Which parameters get a trust region of another kind, and how large a batch is.
+    """Which parameters get a trust region of another kind, and what the loss is made of.
 
     Attributes:
         tables: The parameters whose rows are looked up.
         linear: Those in which the marked outputs are affine, such as an output layer's.
         terms: The number of marked losses in this replica's batch, padding included.
+        saturating: Whether a marked loss is a cross-entropy, whose curvature vanishes with it.
+        scored: Whether one is a score function, whose value says nothing about a step.
     """
 
     tables: frozenset[str]
     linear: frozenset[str]
     terms: int
+    saturating: bool
+    scored: bool
 
     @classmethod
     def of(cls, plan: Plan) -> "Roles":
@@ -38,7 +42,9 @@ class Roles:
         )
         ops = [mark.op for mark in plan.model.marks]
         terms = sum(math.prod(lengths(op.scans)) * op.outputs[0].size for op in ops)
-        return cls(frozenset(tables), _linear(plan.model), terms)
+        losses = [mark.loss for mark in plan.model.marks]
+        saturating, scored = any(x.saturates for x in losses), any(x.scored for x in losses)
+        return cls(frozenset(tables), _linear(plan.model), terms, saturating, scored)
 
 
 def _linear(model: Model) -> frozenset[str]:

@@ -154,13 +154,16 @@ def test_each_block_stops_at_the_edge_of_its_trust_region():
     np.testing.assert_allclose(np.linalg.norm(updates["scale"]), 1e-3 * size, rtol=1e-4)
 
 
-def test_a_schedule_scales_the_step_and_shrinks_inner_matrices_by_its_squared_length(x64):
+def test_inner_matrices_shrink_by_the_steps_squared_length_within_the_mask(x64):
     params = jax.tree.map(np.float64, PARAMS)
-    plain, halved = (first_update(params, schedule=x) for x in (None, lambda t: 0.5 / (t + 1)))
+    plain = first_update(params, mask=False)
     length = np.linalg.norm(flat([plain["w"], plain["b"]])) / math.sqrt(6)
-    expected = plain | {k: plain[k] - length**2 / 4 * params[k] for k in ("w", "b")}
-    assert np.abs(flat(expected) - flat(plain)).max() > 1e-7
-    np.testing.assert_allclose(flat(halved), flat(expected) / 2, rtol=0, atol=1e-10)
+    for names in ("w", "b"), ("w",):
+        expected = plain | {k: plain[k] - length**2 * params[k] for k in names}
+        assert np.abs(flat(expected) - flat(plain)).max() > 1e-7
+        mask = None if "b" in names else {k: k != "b" for k in params}
+        halved = first_update(params, mask=mask, schedule=lambda t: 0.5 / (t + 1))
+        np.testing.assert_allclose(flat(halved), flat(expected) / 2, rtol=0, atol=1e-10)
 
 
 def test_a_schedule_beside_a_learning_rate_scales_it_and_the_decay():
@@ -228,7 +231,7 @@ def test_later_batches_may_differ_from_an_abstract_example():
 
 
 def test_steps_between_refreshes_cost_two_products_a_layer():
-    tx = jaxcurv.kfac(loss_fn, (X, Y))
+    tx = jaxcurv.kfac(loss_fn, (X, Y), learning_rate=0.1)
     jaxpr = jax.make_jaxpr(tx.update)(PARAMS, tx.init(PARAMS), PARAMS, loss_args=(X, Y))
 
     def unconditional(jaxpr):
@@ -268,6 +271,7 @@ def test_inverses_match_numpy(seed, shift):
         {"decay": 1.0},
         {"decay": -0.1},
         {"momentum": 1.0},
+        {"orthogonalize": "yes"},
         {"learning_rate": -0.1},
         {"learning_rate": jnp.ones(2)},
         {"schedule": -1.0},

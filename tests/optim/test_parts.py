@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxcurv import losses
 from jaxcurv._estimation.options import Options
@@ -12,15 +13,16 @@ from jaxcurv._matrices import sums
 from jaxcurv._matrices.blocks import Kronecker
 from jaxcurv._matrices.layout import Layout, Place
 from jaxcurv._matrices.regions import Region
+from jaxcurv.optim.chosen_rate import ChosenRate
 from jaxcurv.optim.damping import Damping, Evidence
 from jaxcurv.optim.feedback import Feedback
 from jaxcurv.optim.inverses import WIDE, invert
 from jaxcurv.optim.momentum import Momentum
-from jaxcurv.optim.preconditioner import FactorInverses
+from jaxcurv.optim.preconditioner import FactorInverses, output_change
 from jaxcurv.optim.roles import Roles
 from jaxcurv.optim.running import RunningFactors
 from jaxcurv.optim.stacks import Stacks
-from jaxcurv.optim.steps import Proposal, StepControl
+from jaxcurv.optim.steps import GivenRate, Proposal
 from tests.dense_answers import assert_close, normal
 
 A, G = (x @ x.mT for x in (normal(1, 3, 5), normal(1, 2, 5)))
@@ -102,21 +104,21 @@ def test_a_wide_inverse_is_kept_until_its_matrix_has_drifted():
     np.testing.assert_allclose(renew(2.0), old / 2, rtol=1e-6)
 
 
-def test_the_signal_is_one_for_equal_gradients_and_zero_for_independent_ones():
-    part = Momentum(0.9)
+def test_the_agreement_is_one_for_equal_gradients_and_zero_for_independent_ones():
+    part = Momentum(0.9, 1)
 
     @jax.jit
-    def signals(grads):
+    def agreements(grads):
         def step(total, pair):
             count, g = pair
             u = part.smooth(count, total, {"w": g})["w"]
-            return part.add(count, total, {"w": g}), part.signal(count, u @ u, u @ total["w"])
+            return part.add(count, total, {"w": g}), part.agreement(count, u @ u, u @ total["w"])
 
         return jax.lax.scan(step, {"w": 0 * grads[0]}, (jnp.arange(30), grads))[1][1:]
 
     noise = np.random.default_rng(0).normal(size=(30, 20_000)).astype(np.float32)
-    np.testing.assert_allclose(signals(noise[[0] * 30]), 1, atol=1e-3)
-    np.testing.assert_allclose(signals(noise), 0, atol=0.05)
+    np.testing.assert_allclose(agreements(noise[[0] * 30]), 1, atol=1e-3)
+    np.testing.assert_allclose(agreements(noise), 0, atol=0.05)
 
 
 def test_only_parameters_that_the_outputs_are_affine_in_count_as_linear():
@@ -127,28 +129,81 @@ def test_only_parameters_that_the_outputs_are_affine_in_count_as_linear():
     shapes = {"table": (7, 3), "inner": (3, 4), "down": (4, 5), "head": (5, 2), "bias": (2,)}
     params = {name: jnp.ones(shape) for name, shape in shapes.items()}
     roles = Roles.of(Options(loss, "exact").plan(params, (jnp.arange(6),)))
-    assert roles == Roles(frozenset({"table"}), frozenset({"head", "bias"}), 12)
+    assert roles == Roles(frozenset({"table"}), frozenset({"head", "bias"}), 12, False, False)
 
 
-def test_weights_shrink_less_as_a_fit_becomes_exact(x64):
-    part = StepControl(None, 1.0, Momentum(None), None, norm_constraint=math.inf)
-    proposal = Proposal({"w": V}, {"w": jnp.ones((1, 1, 1))}, {"w": jnp.ones((1, 1, 1))})
-
-    def shrinking(loss):
-        roles, feedback = Roles(frozenset(), frozenset(), 1), Feedback(1.0, loss, 1.0)
-        full, empty = (
-            part.step(STACKS, roles, proposal, {"w": w}, jnp.array(0), feedback)[0]["w"]
-            for w in (np.ones((3, 2)), np.zeros((3, 2)))
-        )
-        return (empty - full).mean()
-
-    found = [shrinking(loss) for loss in (1.0, 0.1, 1e-3)]
-    np.testing.assert_allclose(found, 0.003**2 / 4 * np.array([1, 1, 0.01]), rtol=1e-4)
+def test_the_output_change_is_that_of_the_rows_behind_the_factor(x64):
+    rows = normal(9, 3)
+    a, g_inverse = rows.T @ rows / 9, np.linalg.inv(G)
+    direction = np.linalg.inv(a) @ V @ g_inverse
+    expected = np.sqrt(np.sum((rows @ direction[0]) ** 2) / 9)
+    assert_close(output_change(direction, V, g_inverse).item(), expected)
 
 
-def test_the_step_rule_stops_at_the_norm_constraint(x64):
-    part = StepControl(2.0, None, Momentum(None), math.inf, norm_constraint=0.25)
-    proposal = Proposal({"w": V}, {"w": jnp.full((1, 1, 1), 4.0)}, {"w": jnp.ones((1, 1, 1))})
-    known = {"w": V[0]}, jnp.array(0), Feedback(*jnp.ones(3))
-    step, _ = part.step(STACKS, Roles(frozenset(), frozenset(), 1), proposal, *known)
-    assert_close(step, -0.25 * V)
+def rates(rule, loss=1.0, quadratic=1.0, rows=100.0, orthogonal=False, **kind):
+    """A rule's answer for the direction `V`, at a gain of 1 and with a first loss of 1."""
+    none = frozenset()
+    roles = {"tables": none, "linear": none, "terms": 1, "saturating": False, "scored": False}
+    ones = np.ones((1, 1, 1))
+    proposal = Proposal(
+        count=jnp.array(100),
+        feedback=Feedback(*jnp.array([1.0, loss, 1.0])),
+        agreement=0.0,
+        direction={"w": V},
+        orthogonal={"w": orthogonal},
+        quadratic={"w": quadratic * ones},
+        momentum={"w": 2500 * V / np.sum(V**2)},  # The outputs change by 50.
+        inverses={"w": {"g": np.eye(2)[None]}},
+        rows={"w": rows * ones},
+        terms=kind.get("terms", 1),
+        weights={"w": V / 100},
+    )
+    return rule.rates(STACKS, Roles(**roles | kind), proposal)
+
+
+def chosen(trust_radius=None, norm_constraint=None):
+    return ChosenRate(1.0, Momentum(None, 3), trust_radius, norm_constraint)
+
+
+# The rate at which a step along `V` is as long as the block's size.
+UNIT = math.sqrt(2) / np.linalg.norm(V)
+FREE = chosen(math.inf, math.inf)
+NO_CONSTRAINT = chosen(norm_constraint=math.inf)
+HEAD = frozenset("w")
+
+
+@pytest.mark.parametrize(
+    ("rule", "case", "expected"),
+    [
+        (FREE, {}, 0.1),
+        (FREE, {"orthogonal": True}, 0.4),
+        (FREE, {"scored": True}, 0.4),
+        (FREE, {"tables": HEAD}, 0.1 / 3),
+        (chosen(math.inf), {"quadratic": 40.0}, 0.02),
+        (chosen(math.inf), {"quadratic": 40.0, "loss": 0.004}, 0.01),
+        (chosen(math.inf, 0.04), {"quadratic": 100.0}, 0.02),
+        (NO_CONSTRAINT, {"rows": 4.0}, 0.014 * UNIT),
+        (NO_CONSTRAINT, {"rows": 1e4, "orthogonal": True}, 0.14 * UNIT),
+        (NO_CONSTRAINT, {"rows": 4.0, "loss": 1e-3}, 0.014 * UNIT),
+        (NO_CONSTRAINT, {"rows": 4.0, "loss": 1e-3, "saturating": True}, 0.0014 * UNIT),
+        (NO_CONSTRAINT, {"rows": 4.0, "linear": HEAD}, 0.1),
+        (NO_CONSTRAINT, {"rows": 4.0, "linear": HEAD, "quadratic": 1e3}, 0.01),
+        (NO_CONSTRAINT, {"rows": 4.0, "linear": HEAD, "saturating": True}, 0.056 * 2**0.5 / 50),
+        (chosen(0.01), {"linear": HEAD, "loss": 0.02, "saturating": True}, 0.01 * UNIT),
+        (GivenRate(2.0, math.inf, None), {}, 2.0),
+        (GivenRate(2.0, math.inf, 0.25), {"quadratic": 4.0}, 0.25),
+        (GivenRate(2.0, None, None), {}, 0.25 * UNIT),
+    ],
+)
+def test_a_rule_takes_the_longest_step_within_its_bounds(x64, rule, case, expected):
+    np.testing.assert_allclose(rates(rule, **case).blocks["w"], expected, rtol=1e-6)
+
+
+def test_only_inner_weights_under_a_saturating_loss_shrink(x64):
+    found = rates(NO_CONSTRAINT, rows=4.0, saturating=True).shrinking["w"]
+    np.testing.assert_allclose(found, 0.014**2, rtol=1e-6)
+    many = rates(NO_CONSTRAINT, rows=4.0, saturating=True, terms=640).shrinking["w"]
+    np.testing.assert_allclose(many, found / 10, rtol=1e-6)
+    assert rates(NO_CONSTRAINT, saturating=True, linear=HEAD).shrinking["w"] == 0
+    assert not rates(NO_CONSTRAINT).shrinking
+    assert not rates(chosen(0.01), saturating=True).shrinking

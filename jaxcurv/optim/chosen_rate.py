@@ -1,0 +1,160 @@
+"""The step rule with no learning rate: each block takes the longest step that three bounds allow.
+
+1. Newton's step. A longer one would overshoot the quadratic model's minimum.
+2. The norm constraint, `η² uᵀF⁻¹u ≤ c`, limits the change in the model's predictions.
+3. The trust region, `‖ΔW‖ ≤ radius · size`. The first two hold only while the model is linear in
+   the step, and a layer whose curvature is still small, such as new attention, leaps beyond that.
+
+All three are multiplied by the stride, `gain · decline`.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcurv._core import kernels, linalg
+from jaxcurv.optim import steps
+from jaxcurv.optim.feedback import STEADY, Feedback
+from jaxcurv.optim.momentum import Momentum
+from jaxcurv.optim.preconditioner import output_change
+from jaxcurv.optim.roles import Roles
+from jaxcurv.optim.stacks import Stacks
+from jaxcurv.optim.steps import Proposal, Rates, given_or
+
+# An orthogonalised step may be this many times Newton's. Little of it lies along the leading
+# singular directions, which are where Kronecker factors understate the curvature. So may a score
+# function's step, since its Fisher matrix is only a metric, and no Hessian.
+OVERSTEP = 4
+# A table takes this share of Newton's step, which would fit a rare row to its one example.
+TABLE_STEP = 1 / 3
+# The norm constraint `c`, as a share of the first loss. It never exceeds the recent loss.
+LOSS_SHARE = 0.016
+# The radius is `RADIUS · √(min(rows / ENOUGH_ROWS, 1) / layers)`. A batch has `1/√rows` of one
+# row's noise, and the layers' changes to the outputs add up as independent ones do.
+RADIUS, ENOUGH_ROWS = 0.14, 400
+# A matrix whose sides are further apart than this ratio counts as a part of a layer.
+THIN = 8
+# A row that feeds more losses than this, as in an autoencoder, has less noise to offset.
+LOSSES_PER_ROW = 16
+# The radius of logits, which count as having size 1 each, over that of weights.
+LOGIT_RADIUS = 4
+# With no schedule, the decline is `1 / √(1 + count / DECLINE_STEPS)`, to average out noise.
+DECLINE_STEPS = 25
+
+
+@dataclasses.dataclass(frozen=True)
+class ChosenRate:
+    """`kfac` explains each field. A bound that was given replaces the chosen one."""
+
+    schedule: Any
+    momentum: Momentum
+    trust_radius: Any
+    norm_constraint: Any
+
+    def _decline(self, count: Array) -> Any:
+        return 1 / jnp.sqrt(1 + count / DECLINE_STEPS) if self.schedule is None else 1
+
+    def orthogonalizes(self, roles: Roles) -> bool:
+        # A score function's gradient is mostly noise, outside a few singular directions.
+        return not roles.scored
+
+    def damping_scale(self, roles: Roles, count: Array, feedback: Feedback) -> Array:
+        """Damping holds back noise, of which there is less in an exact fit and at a long stride.
+
+        A saturating loss takes its curvature down with it, and so its damping already.
+        """
+        stride = feedback.gain * self._decline(count)
+        return (1 if roles.saturating else feedback.remaining) / jnp.maximum(stride, 1) ** 2
+
+    def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
+        count, feedback = proposal.count, proposal.feedback
+        # Momentum multiplies a steady gradient by `1 / (1 - β)`, so Newton's rate is `1 - β`.
+        newton, decline = 1 - self.momentum.beta(count), self._decline(count)
+        # A rate of 1 is the most that momentum leaves stable.
+        most, share = 1 / (newton * decline), given_or(self.schedule, count, 1)
+        gain = feedback.next_gain(proposal.agreement, share, most)
+        stride = kernels.once(gain * decline)
+        chosen = jnp.minimum(LOSS_SHARE * feedback.first_loss, feedback.recent_loss)
+        chosen = jnp.where(chosen > 0, chosen, jnp.inf)
+        bound = given_or(self.norm_constraint, count, chosen * stride**2)
+        constrained = steps.constraint_limit(bound, proposal)
+        regions = self._trust_regions(stacks, roles, proposal, gain, stride)
+        rates, shrinking = {}, {}
+        for name, (limit, per_size) in regions.items():
+            stack = stacks.stacks[name]
+            overstep = jnp.where(proposal.orthogonal[name] | roles.scored, OVERSTEP, 1)
+            longest = stride * newton * overstep
+            part = jnp.where(stack.among(roles.tables - roles.linear), TABLE_STEP, 1)
+            rates[name] = jnp.minimum(part * jnp.minimum(longest, constrained), limit)
+            if roles.saturating and self.trust_radius is None and stack.kind != "vector":
+                # Noisy steps inflate the weights until units saturate. This offsets them.
+                noise = jnp.minimum(LOSSES_PER_ROW * proposal.rows[name] / proposal.terms, 1)
+                squared = noise * feedback.remaining * (rates[name] * per_size) ** 2
+                shrinking[name] = jnp.where(stack.among(roles.linear), 0, squared)
+        return Rates(rates, shrinking, jnp.minimum(stride * newton, constrained), gain)
+
+    def _trust_regions(
+        self, stacks: Stacks, roles: Roles, proposal: Proposal, gain: Array, stride: Array
+    ) -> dict[str, tuple[Array, Array]]:
+        """For each matrix, the largest rate within its trust region, and `‖D‖ / size`."""
+        given, feedback = self.trust_radius is not None, proposal.feedback
+        scale = RADIUS / jnp.sqrt(_layers(stacks, roles, proposal))
+        if roles.saturating:
+            # Once the data are separated, Newton's step widens the margins at a constant pace.
+            scale *= jnp.sqrt(feedback.remaining)
+        # Gradients that agree have little noise, whatever the batch's size.
+        least = jnp.minimum(gain, 1) * jnp.clip(proposal.agreement / STEADY, 0, 1)
+        scale, least, regions = kernels.once(scale), kernels.once(least), {}
+        for name, x in proposal.direction.items():
+            stack = stacks.stacks[name]
+            quiet = jnp.sqrt(jnp.minimum(proposal.rows[name] / ENOUGH_ROWS, 1))
+            chosen = scale * jnp.clip(stride * quiet, least, 1)
+            if roles.scored:
+                # A policy or a wave function draws its own data, and needs only the other bounds.
+                chosen = steps.RUNAWAY_RADIUS * stride
+            radius = given_or(self.trust_radius, proposal.count, chosen)
+            size = steps.block_size(stack, roles, proposal.weights[name], small_vectors=given)
+            per_size = steps.norm(x) / size
+            limit = linalg.ratio(radius, per_size, jnp.inf)
+            if stack.among(roles.linear).any() and not given:
+                own = self._output_limit(name, roles, proposal, radius, limit)
+                limit = jnp.where(stack.among(roles.linear), own, limit)
+            regions[name] = limit, per_size
+        return regions
+
+    def _output_limit(
+        self, name: str, roles: Roles, proposal: Proposal, radius: Array, usual: Array
+    ) -> Array:
+        """The largest rate of an output layer, which does not depend on its inputs' units.
+
+        The outputs are linear in its step, so only the loss's own curvature can mislead.
+        """
+        direction, first_loss = proposal.direction[name], proposal.feedback.first_loss
+        if roles.saturating:
+            change = output_change(direction, proposal.momentum[name], proposal.inverses[name]["g"])
+            longest = LOGIT_RADIUS * radius * math.sqrt(direction.shape[2])
+            return linalg.ratio(longest, change, jnp.inf)
+        # The fall that the gradient predicts is at most the first loss, once that is measured.
+        fall = (1 - self.momentum.beta(proposal.count)) * proposal.quadratic[name]
+        return jnp.where(first_loss > 0, linalg.ratio(first_loss, fall, jnp.inf), usual)
+
+
+def _layers(stacks: Stacks, roles: Roles, proposal: Proposal) -> Array:
+    """The number of inner matrices, at least 1.
+
+    Each counts by its rows, so experts add up to one. A thin one, such as an adapter, changes few
+    directions, and counts as `THIN · short side / long side`.
+    """
+    rows = []
+    for name, stack in stacks.stacks.items():
+        if stack.kind != "vector":
+            short, long = sorted(proposal.direction[name].shape[1:])
+            inner = ~stack.among(roles.linear | roles.tables) * proposal.rows[name]
+            rows.append((inner.ravel(), jnp.minimum(THIN * short / long, 1)))
+    if not rows:
+        return jnp.ones(())
+    most = jnp.concatenate([x for x, _ in rows]).max()
+    return jnp.maximum(linalg.ratio(sum(x.sum() * part for x, part in rows), most), 1)

@@ -1,0 +1,70 @@
+"""On its defaults, `kfac` stays sound for hundreds of epochs after it has fitted its data."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from sklearn.datasets import load_digits
+
+import jaxcurv
+from jaxcurv import losses
+from tests.optim.problems import flat, stepper
+
+EXAMPLES, STEPS, CHECKS = 130, 6000, 20
+LOSSES = {
+    "softmax": losses.softmax_cross_entropy,
+    "sigmoid": losses.sigmoid_binary_cross_entropy,
+    "squared": losses.squared_error,
+}
+
+
+@functools.cache
+def digits():
+    x, y = load_digits(return_X_y=True)
+    return np.float32(x[:EXAMPLES] / 16), np.eye(10, dtype=np.float32)[y[:EXAMPLES]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "batch_size", "scheduled", "hidden"),
+    [
+        ("softmax", 4, True, True),
+        ("softmax", EXAMPLES, False, True),
+        ("softmax", 16, True, False),
+        ("sigmoid", 4, False, True),
+        ("sigmoid", EXAMPLES, True, True),
+        ("squared", 4, False, True),
+        ("squared", EXAMPLES, True, True),
+    ],
+)
+def test_the_loss_stays_down_and_the_weights_near_adams(kind, batch_size, scheduled, hidden):
+    rng, (x, y) = np.random.default_rng(0), digits()
+    shapes = [(64, 24), (24, 10)] if hidden else [(64, 10)]
+    start = [(np.float32(rng.normal(size=s) / s[0] ** 0.5), np.zeros(s[1], "f")) for s in shapes]
+    picks = np.stack([rng.permutation(EXAMPLES)[:batch_size] for _ in range(STEPS)])
+    fall = optax.linear_schedule(1.0, 0.0, STEPS) if scheduled else None
+
+    def loss_fn(p, x, y):
+        for w, b in p[:-1]:
+            x = jnp.tanh(x @ w + b[None])
+        return LOSSES[kind](x @ p[-1][0] + p[-1][1][None], y).mean()
+
+    def run(tx):
+        step = stepper(optax.with_extra_args_support(tx), loss_fn)
+
+        def part(carry, rows):
+            carry, _ = jax.lax.scan(step, carry, (jnp.asarray(x)[rows], jnp.asarray(y)[rows]))
+            return carry, loss_fn(carry[0], x, y)
+
+        parts = picks.reshape(CHECKS, -1, batch_size)
+        (params, _), history = jax.jit(lambda: jax.lax.scan(part, (start, tx.init(start)), parts))()
+        return np.linalg.norm(flat(params)), np.asarray(history)
+
+    norm, history = run(jaxcurv.kfac(loss_fn, (x[:batch_size], y[:batch_size]), schedule=fall))
+    adams_norm, _ = run(optax.adam(lambda t: 1e-2 * (fall(t) if fall else 1)))
+    first = loss_fn(start, x, y)
+    assert history[-1] < 0.01 * first
+    assert (history - np.minimum.accumulate(history)).max() < 0.01 * first
+    assert norm < 10 * adams_norm
