@@ -260,7 +260,6 @@ class Descent:
             momentum=u,
             inverses=inverses,
             rows=stacks.rows(state.curvature.statistics, terms),
-            terms=terms,
             weights=stacks.gather(weights),
         )
         rates, share = self.rule.rates(stacks, roles, proposal), given_or(self.schedule, count, 1)

@@ -91,7 +91,7 @@ class ChosenRate:
             rates[name] = jnp.minimum(part * jnp.minimum(longest, constrained), limit)
             if roles.saturating and self.trust_radius is None and stack.kind != "vector":
                 # Noisy steps inflate the weights until units saturate. This offsets them.
-                noise = jnp.minimum(LOSSES_PER_ROW * proposal.rows[name] / proposal.terms, 1)
+                noise = min(LOSSES_PER_ROW / roles.losses_per_row, 1)
                 squared = noise * feedback.remaining * (rates[name] * per_size) ** 2
                 shrinking[name] = jnp.where(stack.among(roles.linear), 0, squared)
         return Rates(rates, shrinking, jnp.minimum(stride * newton, constrained), gain)

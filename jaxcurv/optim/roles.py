@@ -25,6 +25,7 @@ class Roles:
         terms: The number of marked losses in this replica's batch, padding included.
         saturating: Whether a marked loss is a cross-entropy, whose curvature vanishes with it.
         scored: Whether one is a score function, whose value says nothing about a step.
+        losses_per_row: The most losses that one row of an output layer feeds, and at least 1.
     """
 
     tables: frozenset[str]
@@ -32,6 +33,7 @@ class Roles:
     terms: int
     saturating: bool
     scored: bool
+    losses_per_row: float
 
     @classmethod
     def of(cls, plan: Plan) -> "Roles":
@@ -44,7 +46,12 @@ class Roles:
         terms = sum(math.prod(lengths(op.scans)) * op.outputs[0].size for op in ops)
         losses = [mark.loss for mark in plan.model.marks]
         saturating, scored = any(x.saturates for x in losses), any(x.scored for x in losses)
-        return cls(frozenset(tables), _linear(plan.model), terms, saturating, scored)
+        linear = _linear(plan.model)
+        widths = [x.weight.shape[2] for x in plan.kronecker if x.weight.name in linear]
+        # A softmax takes all its classes for one loss.
+        classes = [x.emit.inputs[0].size / max(x.op.outputs[0].size, 1) for x in plan.model.marks]
+        per_row = max([1, *widths]) / max([1, *classes])
+        return cls(frozenset(tables), linear, terms, saturating, scored, max(per_row, 1))
 
 
 def _linear(model: Model) -> frozenset[str]:

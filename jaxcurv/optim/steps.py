@@ -35,7 +35,6 @@ class Proposal(NamedTuple):
         momentum: `u`.
         inverses: Those of the damped factors.
         rows: Each matrix's rows in a batch.
-        terms: The marked losses in a batch, over all replicas.
         weights: The parameters.
     """
 
@@ -48,7 +47,6 @@ class Proposal(NamedTuple):
     momentum: Named
     inverses: Inverses
     rows: Named
-    terms: int
     weights: Named
 
 

@@ -129,7 +129,17 @@ def test_only_parameters_that_the_outputs_are_affine_in_count_as_linear():
     shapes = {"table": (7, 3), "inner": (3, 4), "down": (4, 5), "head": (5, 2), "bias": (2,)}
     params = {name: jnp.ones(shape) for name, shape in shapes.items()}
     roles = Roles.of(Options(loss, "exact").plan(params, (jnp.arange(6),)))
-    assert roles == Roles(frozenset({"table"}), frozenset({"head", "bias"}), 12, False, False)
+    assert roles == Roles(frozenset({"table"}), frozenset({"head", "bias"}), 12, False, False, 2)
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [(losses.softmax_cross_entropy, 1), (losses.sigmoid_binary_cross_entropy, 5)],
+)
+def test_a_row_feeds_one_softmax_or_a_sigmoid_for_each_output(loss, expected):
+    options = Options(lambda w, x: loss(x @ w, np.full((7, 5), 0.2)).mean(), "exact")
+    roles = Roles.of(options.plan(jnp.ones((3, 5)), (jnp.ones((7, 3)),)))
+    assert (roles.saturating, roles.losses_per_row) == (True, expected)
 
 
 def test_the_output_change_is_that_of_the_rows_behind_the_factor(x64):
@@ -155,10 +165,9 @@ def rates(rule, loss=1.0, quadratic=1.0, rows=100.0, orthogonal=False, **kind):
         momentum={"w": 2500 * V / np.sum(V**2)},  # The outputs change by 50.
         inverses={"w": {"g": np.eye(2)[None]}},
         rows={"w": rows * ones},
-        terms=kind.get("terms", 1),
         weights={"w": V / 100},
     )
-    return rule.rates(STACKS, Roles(**roles | kind), proposal)
+    return rule.rates(STACKS, Roles(**roles | {"losses_per_row": 1} | kind), proposal)
 
 
 def chosen(trust_radius=None, norm_constraint=None):
@@ -202,7 +211,7 @@ def test_a_rule_takes_the_longest_step_within_its_bounds(x64, rule, case, expect
 def test_only_inner_weights_under_a_saturating_loss_shrink(x64):
     found = rates(NO_CONSTRAINT, rows=4.0, saturating=True).shrinking["w"]
     np.testing.assert_allclose(found, 0.014**2, rtol=1e-6)
-    many = rates(NO_CONSTRAINT, rows=4.0, saturating=True, terms=640).shrinking["w"]
+    many = rates(NO_CONSTRAINT, rows=4.0, saturating=True, losses_per_row=160).shrinking["w"]
     np.testing.assert_allclose(many, found / 10, rtol=1e-6)
     assert rates(NO_CONSTRAINT, saturating=True, linear=HEAD).shrinking["w"] == 0
     assert not rates(NO_CONSTRAINT).shrinking
