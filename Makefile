@@ -3,13 +3,19 @@ PYTHON ?= python3
 TEST_VENV ?= .venv-test
 PYTEST_ARGS ?=
 
-.PHONY: demo test fuzz lint docs
+.PHONY: demo test test-slow fuzz lint docs
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
 
+PYTEST = $(TEST_VENV)/bin/python -m pytest -n auto --maxprocesses 8
+SLOW = tests/test_notebooks.py tests/optim/test_long_runs.py
+
 test: $(TEST_VENV)/installed
-	$(TEST_VENV)/bin/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+	$(PYTEST) $(SLOW:%=--ignore %) $(PYTEST_ARGS)
+
+test-slow: $(TEST_VENV)/installed
+	$(PYTEST) $(SLOW)
 
 # Holds generated programs to dense autodiff.
 PROGRAMS ?= 2000
