@@ -230,8 +230,10 @@ def test_later_batches_may_differ_from_an_abstract_example():
     assert history[-1] < history[0]
 
 
-def test_steps_between_refreshes_cost_two_products_a_layer():
-    tx = jaxcurv.kfac(loss_fn, (X, Y), learning_rate=0.1)
+# A chosen rate adds 12 to orthogonalise the inner layer, and one to bound the logits' change.
+@pytest.mark.parametrize(("rate", "more"), [(0.1, 0), (None, 13)])
+def test_steps_between_refreshes_cost_two_products_a_layer(rate, more):
+    tx = jaxcurv.kfac(loss_fn, (X, Y), learning_rate=rate)
     jaxpr = jax.make_jaxpr(tx.update)(PARAMS, tx.init(PARAMS), PARAMS, loss_args=(X, Y))
 
     def unconditional(jaxpr):
@@ -241,7 +243,7 @@ def test_steps_between_refreshes_cost_two_products_a_layer():
                 yield from unconditional(eqn.params["jaxpr"])
 
     names = list(unconditional(jaxpr))
-    assert names.count("dot_general") == 4
+    assert names.count("dot_general") == 4 + more
     assert not {"cholesky", "tanh"} & set(names)
 
 

@@ -216,3 +216,12 @@ def test_only_inner_weights_under_a_saturating_loss_shrink(x64):
     assert rates(NO_CONSTRAINT, saturating=True, linear=HEAD).shrinking["w"] == 0
     assert not rates(NO_CONSTRAINT).shrinking
     assert not rates(chosen(0.01), saturating=True).shrinking
+
+
+def test_weights_shrink_less_as_a_fit_becomes_exact(x64):
+    def per_squared_length(loss):
+        found = rates(NO_CONSTRAINT, loss=loss, rows=4.0, saturating=True)
+        return (found.shrinking["w"] / (found.blocks["w"] / UNIT) ** 2).item()
+
+    found = [per_squared_length(loss) for loss in (1.0, 0.1, 1e-3)]
+    np.testing.assert_allclose(found, [1, 1, 0.01], rtol=1e-4)
