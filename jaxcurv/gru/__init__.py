@@ -1,4 +1,4 @@
-"""A multi-layer GRU on `lax.scan`, with the cell of PyTorch, cuDNN and oneDNN.
+"""A multi-layer GRU on `lax.scan`, with the cell of PyTorch and cuDNN.
 
 The parameters are a list with one dict per layer. Its keys are `"forward"` and, if the GRU is
 bidirectional, `"reverse"`, and each holds the four arrays of one `cell`.
