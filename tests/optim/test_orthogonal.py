@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxcurv
-from jaxcurv.optim.kfac.orthogonal import applies, orthogonalized
+from jaxcurv.optim.kfac.orthogonal import COEFFICIENTS, applies, orthogonalized
 from tests.optim.problems import PARAMS, X, Y, assert_identical, flat, loss_fn, train
 
 compiled = jax.jit(lambda *block: orthogonalized([block])[0])
@@ -23,12 +23,12 @@ def factor(rng, n, condition=100.0):
 
 
 def by_svd(u, a, g):
-    """Three rounds of Muon's polynomial on the singular values, at the same length."""
+    """The two polynomials on the singular values, at the same length."""
     left, right = (np.linalg.inv(scipy.linalg.sqrtm(x).real) for x in (a, g))
     p, values, q = np.linalg.svd(left @ u @ right, full_matrices=False)
     x = values / np.sum(values**4) ** 0.25
-    for _ in range(3):
-        x = 3.4445 * x - 4.775 * x**3 + 2.0315 * x**5
+    for c0, c1, c2 in COEFFICIENTS:
+        x = c0 * x + c1 * x**3 + c2 * x**5
     return left @ (p * x * np.linalg.norm(values) / np.linalg.norm(x)) @ q @ right
 
 
@@ -45,6 +45,13 @@ def test_the_step_matches_the_decomposition_at_any_rank(seed, shape, rank):
     with jax.enable_x64():
         found = np.asarray(compiled(*(x[None] for x in (natural(u, a, g), u, a, g))))[0]
     np.testing.assert_allclose(found, by_svd(u, a, g), rtol=1e-6, atol=1e-6)
+
+
+def test_singular_values_within_a_factor_of_20_end_within_one_of_2(x64):
+    values, eye = np.r_[1, np.geomspace(0.05, 0.4, 15)], np.eye(16)[None]
+    found = np.diag(compiled(*[np.diag(values)[None]] * 2, eye, eye)[0])
+    assert found.max() < 2 * found.min()
+    np.testing.assert_allclose(np.linalg.norm(found), np.linalg.norm(values))
 
 
 @pytest.mark.parametrize("scale", [0.0, 1e-15, 1.0, 1e14])

@@ -226,10 +226,18 @@ def test_only_inner_weights_under_a_saturating_loss_shrink(x64):
     assert rates(chosen(0.01), saturating=True).shrinking is None
 
 
-def test_weights_shrink_less_as_a_fit_becomes_exact(x64):
-    def per_squared_length(loss):
-        found = rates(NO_CONSTRAINT, loss=loss, rows=4.0, saturating=True)
-        return (found.shrinking / (found.blocks / UNIT) ** 2).item()
+@pytest.mark.parametrize(
+    ("first", "recent", "cross_entropy", "squared"),
+    [(0, 0, 1, 1), (2, 4, 1, 1), (2, 0.5, 4, 1), (2, 0.02, 10, 0.1), (2, 0, 10, 0)],
+)
+def test_the_damping_follows_the_loss(first, recent, cross_entropy, squared):
+    feedback = Feedback(*jnp.float32([first, recent, 1]))
+    kinds = (Roles(frozenset(), frozenset(), 1, flag, False, 1) for flag in (True, False))
+    found = [chosen().damping_scale(roles, feedback) for roles in kinds]
+    np.testing.assert_allclose(found, [cross_entropy, squared], rtol=1e-6)
 
-    found = [per_squared_length(loss) for loss in (1.0, 0.1, 1e-3)]
+
+def test_weights_shrink_less_as_a_fit_becomes_exact(x64):
+    cases = (rates(NO_CONSTRAINT, loss=x, rows=4.0, saturating=True) for x in (1.0, 0.1, 1e-3))
+    found = [x.shrinking.item() / 0.014**2 for x in cases]
     np.testing.assert_allclose(found, [1, 1, 0.01], rtol=1e-4)

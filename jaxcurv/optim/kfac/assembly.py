@@ -190,7 +190,7 @@ class Descent:
         weights = {k: x for k, x in inputs.floats(inputs.required(params)).items() if k in grads}
         inputs.check_state(old.momentum, grads)
         roles = Roles.of(source.plan or self.scaling.plan(params, grads))
-        damping_scale = self.rule.damping_scale(roles, old.count, old.feedback)
+        damping_scale = self.rule.damping_scale(roles, old.feedback)
         shards = Shards.of(list(grads.values()))
         masked = set(selection("mask", self.mask, params)) & grads.keys()
         # Both branches take the step. Compiled, it is traced once for the two.

@@ -53,25 +53,23 @@ class ChosenRate:
     trust_radius: Any
     norm_constraint: Any
 
-    def _decline(self, count: Array) -> Any:
-        return 1 / jnp.sqrt(1 + count / DECLINE_STEPS) if self.schedule is None else 1
-
     def orthogonalizes(self, roles: Roles) -> bool:
         # A score function's gradient is mostly noise, outside a few singular directions.
         return not roles.scored
 
-    def damping_scale(self, roles: Roles, count: Array, feedback: Feedback) -> Array:
-        """Damping holds back noise, of which there is less in an exact fit and at a long stride.
+    def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
+        """An exact fit has little noise to hold back, so the damping falls with the loss.
 
-        A saturating loss takes its curvature down with it, and so its damping already.
+        A cross-entropy takes its curvature down with it, and the damping too, which would let it
+        fit the noise of single examples. There the first tenfold fall is made up for.
         """
-        stride = feedback.gain * self._decline(count)
-        return (1 if roles.saturating else feedback.remaining) / jnp.maximum(stride, 1) ** 2
+        return feedback.fall if roles.saturating else feedback.remaining
 
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
         count, feedback = proposal.count, proposal.feedback
         # Momentum multiplies a steady gradient by `1 / (1 - β)`, so Newton's rate is `1 - β`.
-        newton, decline = 1 - self.momentum.beta(count), self._decline(count)
+        newton = 1 - self.momentum.beta(count)
+        decline = 1 / jnp.sqrt(1 + count / DECLINE_STEPS) if self.schedule is None else 1
         # A rate of 1 is the most that momentum leaves stable.
         most, share = 1 / (newton * decline), given_or(self.schedule, count, 1)
         gain = feedback.next_gain(proposal.agreement, share, most)
@@ -93,7 +91,7 @@ class ChosenRate:
         shrinking = None
         if roles.saturating and not given:
             # Noisy steps inflate the weights until units saturate. This offsets them.
-            noise = min(LOSSES_PER_ROW / roles.losses_per_row, 1) * feedback.remaining
+            noise = min(LOSSES_PER_ROW / roles.losses_per_row, 1)
             shrinking = jnp.where(linear | stacks.is_vector, 0, noise * (rates * per_size) ** 2)
         return Rates(rates, shrinking, jnp.minimum(stride * newton, constrained), gain)
 

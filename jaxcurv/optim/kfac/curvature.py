@@ -135,7 +135,7 @@ class Refresher:
                 return lax.cond(
                     due, lambda: then(inverted(), sound, due), lambda: then(new, sound, None)
                 )
-            return then(lax.cond(due, inverted, lambda: new), sound, due)
+            return then(_in_place(lax.cond(due, inverted, lambda: new), state), sound, due)
 
         if source.ready:
             return work(state)
@@ -143,6 +143,15 @@ class Refresher:
         if self.inverse_period is not None:
             due |= count >= state.inverses_due
         return lax.cond(due, work, lambda state: then(*leave(state), None), state)
+
+
+def _in_place(new: Curvature, old: Curvature) -> Curvature:
+    """`new`, whose large arrays are written over those of `old` once the inversion has read them.
+
+    Otherwise JAX 0.10 copies the factors and their inverses twice in each step between refreshes.
+    """
+    done = new.inverses_due >= 0
+    return jax.tree.map(lambda x, y: x if x.size < 2**14 else jnp.where(done, x, y), new, old)
 
 
 def _length(vector: Named) -> Array:

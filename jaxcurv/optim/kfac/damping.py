@@ -25,7 +25,7 @@ class Evidence(NamedTuple):
     Attributes:
         before: The factors before the last batch was taken in.
         weight: The inverse of that batch's share in the average; infinite if there was none.
-        scale: The step rule's multiplier of the damping, in (0, 1].
+        scale: The step rule's multiplier of the damping.
         slope: The length of the gradient.
         rows: Each matrix's rows in a batch.
         tables: The parameters whose rows are looked up.

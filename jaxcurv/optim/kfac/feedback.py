@@ -40,6 +40,12 @@ class Feedback(NamedTuple):
         """`min(10 · recent_loss / first_loss, 1)`, which falls as a fit becomes exact."""
         return jnp.minimum(linalg.ratio(FITTED * self.recent_loss, self.first_loss, 1.0), 1)
 
+    @property
+    def fall(self) -> Array:
+        """`first_loss / recent_loss`, from 1 to 10."""
+        most = jnp.where(self.first_loss > 0, FITTED, 1)
+        return jnp.clip(linalg.ratio(self.first_loss, self.recent_loss, FITTED), 1, most)
+
     def next_gain(self, agreement: Array, share: Array, most: Array) -> Array:
         """`min(gain · exp(s), 1)` for the `agreement` `s` of successive gradients, or more.
 

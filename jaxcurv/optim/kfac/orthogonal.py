@@ -9,19 +9,19 @@ import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxcurv._core import kernels, linalg
 
-# Muon's Newton-Schulz polynomial (Jordan and others, 2024). Each round multiplies a small singular
-# value by 3.4, and leaves a large one between 0.68 and 1.21.
-COEFFICIENTS = 3.4445, -4.775, 2.0315
-ROUNDS = 3
+# Two Newton-Schulz rounds, `σ ← c₀σ + c₁σ³ + c₂σ⁵`. Each is the minimax polynomial for the range
+# that is left, as in the Polar Express (Amsel and others, 2025). They take singular values from
+# 0.04 to 1.02 to within 0.3 of 1, and multiply smaller ones by 19.
+COEFFICIENTS = (6.9295, -18.4579, 12.9008), (2.7152, -2.0211, 0.4575)
 # The work that padding may add to a product of small matrices, which then compile once.
 _SLACK = 48**3
 
 # These products need full precision: the rounds magnify an eigenvalue that rounding made negative.
-_times = functools.partial(linalg.einsum, "sij,sjk->sik")
+_times = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def _trace_of_product(x: Array, y: Array) -> Array:
@@ -46,10 +46,9 @@ def orthogonalized(blocks: Sequence[tuple[Array, Array, Array, Array]]) -> list[
     parts, products = [], []
     for d, u, a, g in blocks:
         wide = a.shape[1] < g.shape[1]
-        d, u = (linalg.cut(x, 2 - wide, (a if wide else g).shape[2]) for x in (d, u))
-        s = linalg.einsum("skpi,skqi->skpq" if wide else "sikp,sikq->skpq", u, d)
-        parts.append((d, wide, s.shape))
-        products.append(s.reshape(-1, *s.shape[2:]))
+        d, u = (_parts(x, 2 - wide, (a if wide else g).shape[2]) for x in (d, u))
+        parts.append((d, wide))
+        products.append(_times(u, d.mT) if wide else _times(u.mT, d))
     roots: dict[int, Array] = {}
     # Wide ones stay apart, since they may be sharded, and padding them would cost.
     for group in kernels.groups(products, 3, _SLACK, lambda n: n < 128 or object()):
@@ -58,12 +57,16 @@ def orthogonalized(blocks: Sequence[tuple[Array, Array, Array, Array]]) -> list[
             zip(group, kernels.apart(_inverse_root(kernels.together(own)), own), strict=True)
         )
     results = []
-    for i, (d, wide, shape) in enumerate(parts):
-        x = linalg.einsum(
-            "skpi,skpq->skqi" if wide else "sikp,skpq->sikq", d, roots[i].reshape(shape)
-        )
-        results.append(linalg.join(x, 2 - wide, blocks[i][0].shape[2 - wide]))
+    for i, (d, wide) in enumerate(parts):
+        x, shape = _times(roots[i].mT, d) if wide else _times(d, roots[i]), blocks[i][0].shape
+        x = jnp.moveaxis(x.reshape(shape[0], -1, *x.shape[1:]), 1, 2 - wide)
+        results.append(linalg.join(x, 2 - wide, shape[2 - wide]))
     return results
+
+
+def _parts(x: Array, axis: int, size: int) -> Array:
+    """The matrices of a stack, cut along `axis` into parts of `size`, as one longer stack."""
+    return lax.collapse(jnp.moveaxis(linalg.cut(x, axis, size), axis, 1), 0, 2)
 
 
 def _inverse_root(s: Array) -> Array:
@@ -71,13 +74,11 @@ def _inverse_root(s: Array) -> Array:
     identity = jnp.eye(s.shape[1], dtype=s.dtype)[None]
     # Dividing by the trace first keeps the squares within the dtype's range.
     s = linalg.ratio(s, linalg.trace(s)[:, None, None])
-    scale = linalg.ratio(1, jnp.sqrt(_trace_of_product(s, s)))
-    r, (c0, c1, c2) = scale * s, COEFFICIENTS
-    q = p = c0 * identity + c1 * r + c2 * _times(r, r)
-    for _ in range(ROUNDS - 1):
-        r = _times(_times(p, r), p)
-        p = c0 * identity + c1 * r + c2 * _times(r, r)
-        q = _times(q, p)
-    total = _trace_of_product(_times(p, r), p)
+    square, (first, second) = _times(s, s), COEFFICIENTS
+    scale = linalg.ratio(1, jnp.sqrt(linalg.trace(square)))[:, None, None]
+    q = first[0] * identity + first[1] * scale * s + first[2] * scale**2 * square
+    r = scale * _times(_times(q, s), q)
+    p = second[0] * identity + second[1] * r + second[2] * _times(r, r)
+    q, total = _times(q, p), _trace_of_product(_times(p, r), p)
     sound = (total > 0) & (total < 2 * s.shape[1]) & (_trace_of_product(s, q) > 0)
     return jnp.where(sound, q * jnp.sqrt(linalg.ratio(scale, total)), identity)

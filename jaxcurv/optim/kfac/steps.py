@@ -68,8 +68,8 @@ class StepRule(Protocol):
     def orthogonalizes(self, roles: Roles) -> bool:
         """The default of `orthogonalize`."""
 
-    def damping_scale(self, roles: Roles, count: Array, feedback: Feedback) -> Array:
-        """A multiplier of the chosen damping, in (0, 1]."""
+    def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
+        """A multiplier of the chosen damping."""
 
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
         """How far to go along the proposed direction."""
@@ -86,7 +86,7 @@ class GivenRate:
     def orthogonalizes(self, roles: Roles) -> bool:
         return False
 
-    def damping_scale(self, roles: Roles, count: Array, feedback: Feedback) -> Array:
+    def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
         return feedback.remaining
 
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
