@@ -11,9 +11,9 @@ __all__ = ["HELD_OUT", "TASKS", "TUNING", "Run", "Task", "decay", "final_loss", 
 
 TUNING = (
     *("mlp", "cnn", "resnet", "vit", "autoencoder", "flow", "image", "pinn", "helmholtz"),
-    *("lstm", "gru", "transformer", "finetune", "million", "digits", "onehot"),
+    *("lstm", "gru", "transformer", "finetune", "million", "digits", "onehot", "contrastive"),
 )
-HELD_OUT = ("graph", "contrastive", "unet")
+HELD_OUT = ("graph", "unet", "vae")
 TASKS = TUNING + HELD_OUT
 
 

@@ -199,6 +199,31 @@ def unet(train: Split, test: Split) -> Task:
     return Task("unet", init, loss_fn, noisy(train[0]), in_batches(noisy(test[0]), 20, 100), 8, 400)
 
 
+def vae(train: Split, test: Split) -> Task:
+    """A variational autoencoder of 14×14 images, whose KL term has no mark and so no curvature."""
+    rng, latent = np.random.default_rng(0), 12
+
+    def with_noise(images: np.ndarray) -> Batch:
+        noise = rng.standard_normal((len(images), latent), np.float32)
+        return _halved(images).reshape(len(images), -1), noise
+
+    def init(key: Array) -> Params:
+        first, second = jax.random.split(key)
+        encoder = layers.init_mlp(first, (196, 96, 2 * latent))
+        decoder = layers.init_mlp(second, (latent, 96, 196))
+        return {"encoder": encoder, **decoder}
+
+    def loss_fn(params: Params, x: Array, noise: Array) -> Array:
+        mean, log_std = jnp.split(layers.mlp(params["encoder"], x, jax.nn.silu), 2, -1)
+        logits = layers.mlp(params, mean + jnp.exp(log_std) * noise, jax.nn.silu)
+        divergence = (mean**2 + jnp.exp(2 * log_std) - 1) / 2 - log_std
+        return (losses.sigmoid_binary_cross_entropy(logits, x).sum() + divergence.sum()) / len(x)
+
+    test = in_batches(with_noise(test[0]), 10, 1000)
+    return Task("vae", init, loss_fn, with_noise(train[0]), test, 128, 600)
+
+
 TASKS = {
-    task.__name__: task for task in (mlp, autoencoder, flow, vit, cnn, resnet, contrastive, unet)
+    task.__name__: task
+    for task in (mlp, autoencoder, flow, vit, cnn, resnet, contrastive, unet, vae)
 }
