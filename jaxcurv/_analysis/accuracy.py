@@ -1,5 +1,6 @@
 """The least shift at which a decomposition is accurate, from the errors that it really has."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -18,6 +19,7 @@ def least_shift(values: Array, errors: Array) -> Array:
     return jnp.maximum(roots.max((-2, -1)), 0)
 
 
+@jax.jit
 def of_eigenpairs(matrices: Array, values: Array, vectors: Array) -> Array:
     """That for a stack of Gram matrices, whose eigenvectors are the columns of `vectors`."""
     rotated = linalg.einsum("sji,sjk,skl->sil", vectors, matrices, vectors)

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxcurv._analysis import accuracy
 from jaxcurv._analysis.fitting import Fit, Fitting
-from jaxcurv._core import linalg, trees
+from jaxcurv._core import kernels, linalg, trees
 from jaxcurv._estimation.ekfac import corrected, factors_of
 from jaxcurv._matrices import sums
 from jaxcurv._matrices.blocks import Diagonal, Eigen, Kronecker
@@ -50,7 +50,7 @@ def _pooled(fitting: Fitting) -> tuple[Factors, Eigenfactors | None]:
     return _pool(factors, previous, fitting.previous.count / fitting.totals[0].count), previous
 
 
-@jax.jit
+@kernels.jit
 def _pool(factors: Factors, previous: Eigenfactors, ratio: Array) -> Factors:
     """`factors`, with `ratio` times as many rows more, whose factors `previous` was made of.
 
@@ -90,7 +90,7 @@ def _matrix(basis: Array, values: Array) -> Array:
     )
 
 
-@jax.jit
+@kernels.jit
 def _with_previous(matrix: Eigenfactors, previous: Eigenfactors) -> Eigenfactors:
     """`matrix`, with the curvature that `previous` has along each of its eigenvectors added."""
     blocks = dict(matrix.blocks)
@@ -104,7 +104,7 @@ def _with_previous(matrix: Eigenfactors, previous: Eigenfactors) -> Eigenfactors
     return dataclasses.replace(matrix, blocks=blocks)
 
 
-@jax.jit
+@kernels.jit
 def _decomposed(factors: Factors) -> tuple[Eigenfactors, Array]:
     """The eigenfactors, and the least prior at which they are accurate."""
     matrix, floors = factors.eigh(), [jnp.zeros((), factors.space.dtype)]

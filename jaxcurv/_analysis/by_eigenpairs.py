@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxcurv._analysis import accuracy
 from jaxcurv._analysis.fitting import Fit, Fitting
-from jaxcurv._core import checks, linalg, trees
+from jaxcurv._core import checks, kernels, linalg, trees
 from jaxcurv._core.trees import Bundle
 from jaxcurv._matrices.low_rank import LowRank
 from jaxcurv._matrices.restricted import Restricted
@@ -81,7 +81,7 @@ def _products(call: Bundle, rows: Array | None, *batch: Any, key: Array | None =
     return Restricted(matrix, tuple(options.selected(params))).products(rows)
 
 
-_of_matrix = jax.jit(Restricted.products)
+_of_matrix = kernels.jit(Restricted.products)
 
 
 def _eigenpairs(matrix: Array) -> tuple[Array, Array]:
@@ -90,13 +90,13 @@ def _eigenpairs(matrix: Array) -> tuple[Array, Array]:
     return jnp.maximum(values[::-1], 0), vectors.T[::-1]
 
 
-@jax.jit
+@kernels.jit
 def _decomposed(matrix: Array) -> tuple[Array, Array, Array]:
     values, vectors = _eigenpairs(matrix)
     return values, vectors, accuracy.of_eigenpairs(matrix[None], values[None], vectors.T[None])[0]
 
 
-@jax.jit
+@kernels.jit
 def _scaled_eigenpairs(matrix: Array, least: Any = 0.0) -> tuple[Array, Array, Array]:
     """`d = √diag`, and the eigenpairs of `matrix / ddᵀ`, which no parameter's unit affects."""
     scales = jnp.sqrt(jnp.maximum(jnp.diagonal(matrix), least))
@@ -104,7 +104,7 @@ def _scaled_eigenpairs(matrix: Array, least: Any = 0.0) -> tuple[Array, Array, A
     return scales, *_eigenpairs(matrix / scales[:, None] / scales[None])
 
 
-@jax.jit
+@kernels.jit
 def _refined(scales: Array, rotation: Array, products: Array) -> tuple[Array, Array, Array]:
     """The eigenpairs of `H = JᵀJ` as accurately as from `J`, given `BH`; `B = rotation / scales`.
 
@@ -129,13 +129,13 @@ def _refined(scales: Array, rotation: Array, products: Array) -> tuple[Array, Ar
     return singular**2, vectors, accuracy.least_shift(singular**2, errors)
 
 
-@jax.jit
+@kernels.jit
 def _orthonormal(rows: Array) -> Array:
     """Orthonormal rows that span `rows`."""
     return jnp.linalg.qr(rows.T)[0].T
 
 
-@jax.jit
+@kernels.jit
 def _nystrom(basis: Array, products: Array) -> tuple[Array, Array]:
     """The eigenpairs of `HQ (QᵀHQ)⁺ QᵀH`, from the rows `Qᵀ` and `QᵀH`.
 

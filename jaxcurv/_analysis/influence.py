@@ -1,6 +1,5 @@
 """Influence functions: which training examples shaped a prediction (Koh and Liang, 2017)."""
 
-import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcurv._core import checks, linalg, trees
+from jaxcurv._core import checks, kernels, linalg, trees
 from jaxcurv._core.pieces import total
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import Bundle, PyTree
@@ -193,7 +192,7 @@ def _check_finite(scores: Array) -> None:
         )
 
 
-_compiled = functools.partial(jax.jit, static_argnames="names")
+_compiled = kernels.jit(static_argnames="names")
 
 
 @_compiled
@@ -242,7 +241,7 @@ def _is_cheap(outer: Outer) -> bool:
     return outer.rows == 1 or all(looked_up)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@kernels.jit(static_argnums=3)
 def _keep_top(best: TopExamples | None, scores: Array, start: int, k: int) -> TopExamples:
     """The greatest among `best` and `scores`, whose first example is number `start`."""
     if best is None:

@@ -1,6 +1,5 @@
 """From normal logits to class probabilities, through the link that the loss has."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcurv._core import checks, linalg
+from jaxcurv._core import checks, kernels, linalg
 from jaxcurv._estimation.passes import sum_over
 from jaxcurv._tracing.model import Mark
 from jaxcurv.losses import BY_NAME
@@ -61,13 +60,13 @@ def _link(logits: Array, link: str) -> Array:
     return _LINKS["sigmoid" if alone else link](logits)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@kernels.jit(static_argnums=2)
 def probit(mean: Array, variance: Array, link: str) -> Array:
     """The link of `mean / √(1 + π variance / 8)` (Spiegelhalter and Lauritzen, 1990)."""
     return _link(mean.astype(variance.dtype) / jnp.sqrt(1 + math.pi / 8 * variance), link)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@kernels.jit(static_argnums=(3, 4))
 def sampled(key: Array, mean: Array, covariance: Array, link: str, count: int) -> Array:
     """The mean of the link over `count` draws, for each example's `covariance`."""
     # A covariance may be singular, which Cholesky's factorisation does not allow.

@@ -1,7 +1,6 @@
 """A fitted Laplace approximation: its evidence, predictions and samples, for any prior."""
 
 import dataclasses
-import functools
 import itertools
 import math
 import warnings
@@ -226,8 +225,7 @@ class Posterior:
             if np.isnan(_logdet(self, positive, scale)):
                 raise ValueError(
                     "prior_precision differs within a Kronecker block, which cannot be solved. "
-                    "Pass "
-                    'one number for each such weight or bias, or use curvature="diagonal" or '
+                    'Pass one number for each such weight or bias, or use curvature="diagonal" or '
                     '"full".'
                 )
         if least == 0 and not np.isfinite(_logdet(self, prior, scale)):
@@ -280,7 +278,7 @@ def _penalty(prior: Shift, offsets: dict[str, Array]) -> Array:
 
 
 def _compiled(f: Callable) -> Callable:
-    return jax.jit(promoting(f))
+    return kernels.jit(promoting(f))
 
 
 @_compiled
@@ -288,7 +286,7 @@ def _logdet(post: Posterior, prior: Shift, scale: Array) -> Array:
     return post._inverse(prior, scale).logdet()
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@kernels.jit(static_argnums=4)
 def _log_evidence(
     post: Posterior, prior: Shift, scale: Array, mean: Shift, normalized: bool
 ) -> Array:
@@ -303,7 +301,7 @@ def _log_evidence(
     return evidence - post.count / 2 * jnp.log(2 * math.pi * post._variance() / scale)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@kernels.jit(static_argnums=3)
 def _tune(post: Posterior, scale: Array | None, mean: Shift, per_parameter: bool) -> tuple:
     def best_scale(penalty: Array) -> Array:
         return post.count / (2 * post.loss + penalty) if scale is None else scale

@@ -1,15 +1,45 @@
 """Spellings that compile quickly. XLA's time goes by the number of kernels and their length."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike, DTypeLike
 
 # XLA's CPU sums an array of this size by a library call, and a smaller one by two or three kernels.
 LARGE = 4096
+
+# JAX 0.10's CPU compiler has two generators of kernels, and two libraries for convolutions. By
+# default it takes those that need up to twice the time. Later releases have no such options.
+_OPTIONS = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    ),
+}
+with jax.core.eval_context():
+    _UNTRANSFORMED = get_opaque_trace_state()
+
+
+def jit(f: Callable | None = None, **options: Any) -> Any:
+    """`jax.jit`, with the quicker options wherever no transformation encloses the call."""
+    if f is None:
+        return functools.partial(jit, **options)
+    inner = jax.jit(f, **options)
+    if jax.__version_info__ >= (0, 11):
+        return inner
+    outer = jax.jit(f, compiler_options=_OPTIONS, **options)
+
+    @functools.wraps(f)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (outer if get_opaque_trace_state() == _UNTRANSFORMED else inner)(*args, **kwargs)
+
+    return call
 
 
 def is_staging() -> bool:
@@ -19,7 +49,7 @@ def is_staging() -> bool:
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """`jnp.zeros`, which outside `jit` would compile a program for each shape."""
-    return jnp.zeros(shape, dtype) if is_staging() else jnp.asarray(np.zeros(shape, dtype))
+    return jnp.zeros(shape, dtype) if is_staging() else jax.device_put(np.zeros(shape, dtype))
 
 
 def once(x: ArrayLike) -> Array:

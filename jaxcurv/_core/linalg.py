@@ -184,6 +184,8 @@ def each(f: Callable[[Array], Any], matrices: Array) -> Any:
     There jaxlib splits a batch over XLA's threads and blocks one of them to wait. As many batches
     at once as there are threads then wait for ever.
     """
+    if len(matrices) == 1:
+        return jax.tree.map(lambda x: x[None], f(matrices[0]))
     one_by_one = functools.partial(lax.map, f)
     return lax.platform_dependent(matrices, cpu=one_by_one, default=jax.vmap(f))
 
@@ -208,6 +210,7 @@ def _eigh_jvp(primals: tuple, tangents: tuple) -> tuple:
     return (values, vectors), (jnp.diagonal(change, 0, 1, 2), einsum("sij,sjk->sik", vectors, turn))
 
 
+@jax.jit
 def eigh(factor: Array) -> tuple[Array, Array]:
     """Eigenvalues, which rounding must not leave negative, and eigenvectors."""
     if factor.ndim == 2:

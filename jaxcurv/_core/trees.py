@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcurv._core import kernels
+
 PyTree = Any
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -191,5 +193,5 @@ def jit_arrays(f: Callable) -> Callable:
         args, kwargs = bundle.open()
         return f(*args, **kwargs)
 
-    jitted = jax.jit(promoting(compiled))
+    jitted = kernels.jit(promoting(compiled))
     return functools.wraps(f)(lambda *args, **kwargs: jitted(Bundle.of((args, kwargs))))

@@ -88,8 +88,8 @@ def _hints(plan: Plan) -> Iterator[str]:
     """What the model costs for want of a derivative, and what would give it more blocks."""
     if has_custom_vjp(plan.model.program.ops) and not plan.model.transposes():
         yield (
-            f"The backward rule of {derivatives.custom_rules(plan.model.program)} cannot be "
-            "differentiated, so Gauss-Newton products take a backward pass for each output."
+            f"The backward rule of {derivatives.custom_rules(plan.model.program)} loops or has "
+            "no derivative, so Gauss-Newton products take a backward pass for each output."
         )
     fallen = [k for k in plan.layout.diagonals if k in plan.reasons and k not in plan.noisy]
     if any(sum(n > 1 for n in plan.model.params[k].shape) > 1 for k in fallen):

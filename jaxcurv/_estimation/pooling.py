@@ -102,7 +102,7 @@ def _weigh(result: PyTree, weights: list[Array | None]) -> PyTree:
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@kernels.jit(static_argnums=0)
 @promoting
 def _add(counter: Counter, call: Bundle, key: Any, total: Any, index: Any, batch: Bundle) -> tuple:
     """`total` plus this batch's weighted result, and the tallies."""
@@ -125,7 +125,7 @@ def _add(counter: Counter, call: Bundle, key: Any, total: Any, index: Any, batch
     return jax.tree.map(jnp.add, total[0], term) if total else term, tallies
 
 
-@jax.jit
+@kernels.jit
 @promoting
 def _finish(total: PyTree, tallies: tuple) -> tuple[PyTree, Array]:
     """The means, and which of `_FAULTS` they have."""
@@ -151,8 +151,7 @@ def pool(
     add = functools.partial(_add, counter or _ones, Bundle.of((f, args)), key)
 
     def zeros(batch: Bundle) -> PyTree:
-        outline = jax.eval_shape(add, None, 0, batch)
-        return jax.tree.map(jnp.zeros_like, outline)
+        return jax.tree.map(_zeros_like, jax.eval_shape(add, None, 0, batch))
 
     # Loops around a data set run in Python, but each batch's work is compiled.
     with jax.disable_jit(False):
@@ -176,6 +175,10 @@ def pool(
             f"The batches' sizes add up to {min(counts)}. Check batches and batch_size."
         )
     return result
+
+
+def _zeros_like(x: jax.ShapeDtypeStruct) -> Array:
+    return jnp.zeros_like(x) if x.sharding else kernels.zeros(x.shape, x.dtype)
 
 
 def _ones(batch: Bundle, call: Bundle) -> list[Count | None]:

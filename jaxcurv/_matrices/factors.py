@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcurv._core import trees
+from jaxcurv._core import kernels, trees
 from jaxcurv._core.trees import PyTree
 from jaxcurv._matrices import blocks, health
 from jaxcurv._matrices.base import Matrix, Space, check_damping, check_scalar
@@ -31,7 +31,7 @@ class _BlockDiagonal(Matrix):
     def _block(self, name: str) -> Block:
         return blocks.load(self.blocks[name])
 
-    @jax.jit
+    @kernels.jit
     def multiply(self, v: dict[str, Array]) -> dict[str, Array]:
         return self.layout.map(v, lambda name, x: self._block(name).multiply(x), lambda x: 0 * x)
 
@@ -40,7 +40,7 @@ class _BlockDiagonal(Matrix):
         traces = (self._block(name).trace() for name in self.blocks)
         return sum(traces, jnp.zeros((), self.space.dtype))
 
-    @jax.jit
+    @kernels.jit
     def diagonal(self) -> PyTree:
         """The diagonal of the matrix, shaped like the parameters."""
         zeros = {k: jnp.zeros(x.shape, self.space.dtype) for k, x in self.space.floats.items()}
@@ -130,7 +130,7 @@ class Factors(_BlockDiagonal):
         """The same matrix in its eigenbasis, where any number of dampings cost no more of these."""
         return self._decompose(0.0)
 
-    @jax.jit
+    @kernels.jit
     def _decompose(self, factored_damping: ArrayLike) -> "Eigenfactors":
         """The eigenbasis of the matrix that factored damping gives, less that damping."""
         stored = {k: self._block(k).eigenbasis(factored_damping).store() for k in self.blocks}

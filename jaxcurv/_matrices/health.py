@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcurv._core import trees
+from jaxcurv._core import kernels, trees
 from jaxcurv._core.trees import PyTree
 from jaxcurv._matrices import sums
 from jaxcurv._matrices.sums import Statistics
@@ -16,10 +16,11 @@ from jaxcurv._matrices.sums import Statistics
 _MOST_NAMES = 8
 
 
-@jax.jit
+@kernels.jit
 def finite(tree: PyTree) -> PyTree:
     """Whether each array is finite."""
-    return jax.tree.map(lambda x: jnp.isfinite(x).all(), tree)
+    # A sum compiles several times as fast as `all`.
+    return jax.tree.map(lambda x: jnp.isfinite(jnp.sum(0 * x)), tree)
 
 
 def _known(tree: PyTree) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcurv._core import linalg
+from jaxcurv._core import kernels, linalg
 from jaxcurv._core.trees import PyTree, promoting
 from jaxcurv._matrices import health
 from jaxcurv._matrices.base import Matrix, Space, check_damping
@@ -58,7 +58,7 @@ class LowRank(Matrix):
         return f"LowRank: {len(self.values):,} eigenpairs"
 
 
-@jax.jit(static_argnums=2)
+@kernels.jit(static_argnums=2)
 @promoting
 def _inverse(matrix: LowRank, shift: Shift, names: tuple[str, ...]) -> Definite:
     values, space = matrix.values, matrix.space

@@ -1,7 +1,6 @@
 """The Jacobian of a function of a batch: its products, rows, their norms and its kernel."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcurv._core import trees
+from jaxcurv._core import kernels, trees
 from jaxcurv._core.pieces import map_in_pieces
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import Bundle, PyTree
@@ -140,7 +139,7 @@ class _Transposed:
         return matrix.space.write(total)  # type: ignore[arg-type]
 
 
-@jax.jit
+@kernels.jit
 def _output(call: Bundle, batch: Bundle) -> Array:
     return rows.checked_output(*call.open(), *batch.open())
 
@@ -161,7 +160,7 @@ def _source(call: Bundle, batch: Bundle, names: tuple[str, ...]) -> rows.RowSour
     return rows.jacobian_source(f, params, batch.open(), names)
 
 
-_compiled = functools.partial(jax.jit, static_argnums=2)
+_compiled = kernels.jit(static_argnums=2)
 
 
 @_compiled

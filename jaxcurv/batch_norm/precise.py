@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxcurv._core import kernels
 from jaxcurv._core.progress import with_progress
 from jaxcurv._core.replicas import AxisName, axis_names, check_bound, pmean, vary
 from jaxcurv._core.trees import (
@@ -338,15 +339,7 @@ class _Program:
     call: Callable = dataclasses.field(compare=False)
 
 
-# JAX 0.10's default CPU library for convolutions takes up to twice as long as its other one.
-_COMPILER_OPTIONS = {}
-if jax.__version_info__ < (0, 11):
-    _COMPILER_OPTIONS["xla_cpu_experimental_ynn_fusion_type"] = (
-        "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-    )
-
-
-@functools.partial(jax.jit, static_argnums=0, compiler_options=_COMPILER_OPTIONS)
+@kernels.jit(static_argnums=0)
 def _execute(program: _Program, consts: list, args: list) -> list:
     return program.call(consts, args)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcurv._core import linalg
+from jaxcurv._core import kernels, linalg
 from jaxcurv._core.pieces import map_in_pieces, total
 from jaxcurv._core.sharding import replicated
 from jaxcurv._matrices.gradients import Gradients
@@ -49,7 +49,7 @@ def spelled_out(rows: Gradients, limit: int | None = None) -> Iterator[Vectors]:
     return (_spell_out(rows, start, min(size, count - start)) for start in range(0, count, size))
 
 
-@jax.jit(static_argnums=2)
+@kernels.jit(static_argnums=2)
 def _spell_out(rows: Gradients, start: int, size: int) -> Vectors:
     def leaves(rows: Gradients, start: Array) -> Vectors:
         part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), rows)
@@ -58,7 +58,7 @@ def _spell_out(rows: Gradients, start: int, size: int) -> Vectors:
     return replicated(leaves)(rows, start)
 
 
-@jax.jit
+@kernels.jit
 def _pairs(x: Vectors, y: Vectors) -> Array:
     return total((x[k] * y[k]).reshape(len(x[k]), -1).sum(1) for k in x)
 
@@ -106,7 +106,7 @@ class Definite(Inverse):
     def _root_like(self, v: Vector, like: Vector) -> Vector:
         return {name: x.astype(like[name].dtype) for name, x in self.root(v).items()}
 
-    @jax.jit
+    @kernels.jit
     def solve(self, vectors: Vectors) -> Vectors:
         # One at a time keeps a product's operands in the cache, and spares transposing them.
         return lax.map(lambda v: self.root(self.whiten(v)), vectors)
@@ -124,6 +124,6 @@ class Definite(Inverse):
 
         return map_in_pieces(one, rows, rows.size[1] * sum(math.prod(x) for _, x in rows.shapes))
 
-    @jax.jit
+    @kernels.jit
     def lengths(self, rows: Gradients) -> Array:
         return replicated(type(self).quadratic)(self, rows)[:, 0, 0]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcurv._core import linalg
+from jaxcurv._core import kernels, linalg
 from jaxcurv._core.linalg import einsum
 from jaxcurv._core.pieces import map_in_pieces, total
 from jaxcurv._matrices import blocks
@@ -171,7 +171,7 @@ class Blockwise(Definite):
         return {k: jnp.where(jnp.isinf(shift_of(self.shift, k)), 0, x) for k, x in leaves.items()}
 
     @property
-    @jax.jit
+    @kernels.jit
     def singular(self) -> Array:
         pairs = [(x.block.values, x.weight) for x in self._layers().values()]
         flags = [(x + y).min() < jnp.finfo(x.dtype).eps / 4 * x.max() for x, y in pairs]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import lu_factor, lu_solve
 
+from jaxcurv._core import kernels
 from jaxcurv._matrices.base import Space, iterating
 from jaxcurv._matrices.inverses import Inverse, Vectors
 from jaxcurv._matrices.restricted import Restricted
@@ -26,7 +27,7 @@ class Dense(Inverse):
         pivots = abs(jnp.diagonal(self.factors[0]))
         return pivots.min() < jnp.finfo(pivots.dtype).eps * pivots.max()
 
-    @jax.jit
+    @kernels.jit
     def solve(self, vectors: Vectors) -> Vectors:
         flat = jnp.concatenate([vectors[k].reshape(len(vectors[k]), -1) for k in self.names], 1)
         return self.space.split(lu_solve(self.factors, flat.T).T, self.names)
