@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._core import linalg, trees
-from jaxcurv._core.pieces import total
+from jaxcurv._core.pieces import map_in_pieces, total
 from jaxcurv._matrices.layout import Place
 from jaxcurv._matrices.outer import Outer, products
 
@@ -72,6 +72,12 @@ class Gradients:
                     part = outer.columns(start, region.shape[1]).matrices()
                     leaves[region.name] = jax.vmap(jax.vmap(region.put))(leaves[region.name], part)
         return leaves
+
+    def each(self, f: Callable[["Gradients"], Array], size: int) -> Array:
+        """`f` of each example's rows alone, stacked, where `f` holds `size` numbers for a row."""
+        return map_in_pieces(
+            lambda x: f(jax.tree.map(lambda y: y[None], x)), self, self.size[1] * size
+        )
 
     def dot(self, v: Mapping[str, Array]) -> Array:
         """`R v`, of shape `(n, k)`."""

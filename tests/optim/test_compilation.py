@@ -8,12 +8,13 @@ from flax import serialization
 
 import jaxcurv
 from benchmarks import compile_time
+from jaxcurv._core import kernels
 from jaxcurv._tracing.graph import build
 from tests.optim.problems import PARAMS, X, Y, loss_fn, stepper
 
 
 def test_another_shape_of_layer_adds_few_kernels():
-    def kernels(depth):
+    def count(depth):
         def loss(params, x):
             for layer in params:
                 x = jnp.tanh(x @ layer["w"] + layer["b"])
@@ -25,7 +26,7 @@ def test_another_shape_of_layer_adds_few_kernels():
         step, *example = compile_time.training(jaxcurv.kfac(loss, args), loss, params, args)
         return compile_time.count_kernels(jax.jit(step).lower(*example).compile().as_text())
 
-    few, many = kernels(2), kernels(6)
+    few, many = count(2), count(6)
     assert few < 220
     assert 0 < (many - few) / 4 < 32
 
@@ -66,3 +67,26 @@ def test_a_restored_state_does_not_compile_the_step_again(tmp_path, caplog):
         checkpointer.save(tmp_path / "run", step(committed, (X, Y))[0])
         checkpointer.wait_until_finished()
         assert compilations(checkpointer.restore(tmp_path / "run", committed)) == 0
+
+
+def test_a_step_between_refreshes_copies_no_large_factor():
+    def loss(params, x):
+        return jaxcurv.losses.l2_loss(jnp.tanh(x @ params[0]) @ params[1]).mean()
+
+    params, args = (jnp.ones((300, 4)), jnp.ones((4, 2))), (jnp.ones((8, 300)),)
+    step, *example = compile_time.training(jaxcurv.kfac(loss, args), loss, params, args)
+    program = jax.jit(step, donate_argnums=(0, 1)).lower(*example).compile().as_text()
+    entry = program[program.index("\nENTRY") :].splitlines()
+    large = [line for line in entry if "= f32[1,300,300]" in line]
+    assert large
+    assert [line for line in large if "copy" in line.split(", metadata")[0]] == []
+
+
+@pytest.mark.parametrize("transform", [jax.grad, jax.jit, jax.vmap, jax.checkpoint])
+def test_the_compilers_options_leave_a_function_free_to_be_transformed(transform):
+    def closing_over(jit):
+        return lambda x: jit(lambda y: jnp.sum(jnp.sin(x) * y))(2.0)
+
+    x = jnp.arange(3.0)
+    found, expected = (transform(closing_over(jit))(x) for jit in (kernels.jit, jax.jit))
+    assert jnp.allclose(found, expected)

@@ -228,7 +228,7 @@ def test_only_inner_weights_under_a_saturating_loss_shrink(x64):
 
 @pytest.mark.parametrize(
     ("first", "recent", "cross_entropy", "squared"),
-    [(0, 0, 1, 1), (2, 4, 1, 1), (2, 0.5, 4, 1), (2, 0.02, 10, 0.1), (2, 0, 10, 0)],
+    [(0, 0, 1, 1), (2, 4, 1, 1), (2, 0.5, 2, 1), (2, 0.02, 10, 0.1), (2, 0, 100, 0)],
 )
 def test_the_damping_follows_the_loss(first, recent, cross_entropy, squared):
     feedback = Feedback(*jnp.float32([first, recent, 1]))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcurv._core import kernels, linalg
-from jaxcurv._core.pieces import map_in_pieces, total
+from jaxcurv._core.pieces import total
 from jaxcurv._core.sharding import replicated
 from jaxcurv._matrices.gradients import Gradients
 
@@ -119,10 +119,9 @@ class Definite(Inverse):
         """`J A⁻¹ Jᵀ` for each example's rows `J`: `(n, k, k)`."""
 
         def one(example: Gradients) -> Array:
-            leaves = jax.tree.map(lambda x: x[None], example).leaves()
-            return self.between({name: x[0] for name, x in leaves.items()})
+            return self.between({name: x[0] for name, x in example.leaves().items()})
 
-        return map_in_pieces(one, rows, rows.size[1] * sum(math.prod(x) for _, x in rows.shapes))
+        return rows.each(one, sum(math.prod(x) for _, x in rows.shapes))
 
     @kernels.jit
     def lengths(self, rows: Gradients) -> Array:

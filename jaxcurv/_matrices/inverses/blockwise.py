@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcurv._core import kernels, linalg
 from jaxcurv._core.linalg import einsum
-from jaxcurv._core.pieces import map_in_pieces, total
+from jaxcurv._core.pieces import total
 from jaxcurv._matrices import blocks
 from jaxcurv._matrices.base import Space
 from jaxcurv._matrices.blocks import Eigen
@@ -197,23 +197,17 @@ class Blockwise(Definite):
         return sum(ratios, jnp.zeros((), self.space.dtype))
 
     def quadratic(self, rows: Gradients) -> Array:
-        def by_example(f: Callable[[Gradients], Array], size: int) -> Array:
-            def one(example: Gradients) -> Array:
-                return f(jax.tree.map(lambda x: x[None], example))
-
-            return map_in_pieces(one, rows, rows.size[1] * size)
-
         def outside(example: Gradients) -> Array:
             leaves = example.leaves(rest).items()
             return total(inner(x[0] / rest[name][None], x[0]) for name, x in leaves)
 
         rest = self._rest()
-        parts = [by_example(outside, sum(x.size for x in rest.values()))] if rest else []
+        parts = [rows.each(outside, sum(x.size for x in rest.values()))] if rest else []
         for place, layer in self._layers().items():
             outer = rows.outer(place)
             if outer and outer.rows == 1 and outer.terms[0][0].shape[1] == 1:
                 parts.append(layer.one_row_quadratic(outer))
             else:
                 own = functools.partial(layer.quadratic, place=place)
-                parts.append(by_example(own, layer.inverse.size))
+                parts.append(rows.each(own, layer.inverse.size))
         return total(parts)

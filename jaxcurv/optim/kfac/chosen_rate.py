@@ -61,9 +61,9 @@ class ChosenRate:
         """An exact fit has little noise to hold back, so the damping falls with the loss.
 
         A cross-entropy takes its curvature down with it, and the damping too, which would let it
-        fit the noise of single examples. There the first tenfold fall is made up for.
+        fit the noise of single examples. There the damping falls only as the loss's root.
         """
-        return feedback.fall if roles.saturating else feedback.remaining
+        return jnp.sqrt(feedback.fall) if roles.saturating else feedback.remaining
 
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
         count, feedback = proposal.count, proposal.feedback
