@@ -47,7 +47,7 @@ class Jacobian:
 
     def _shape(self) -> tuple[int, ...]:
         """That of `out`."""
-        outlines = [_output.eval_shape(self.problem.call, x) for x in self.problem.each(False)]
+        outlines = [jax.eval_shape(_output, self.problem.call, x) for x in self.problem.each(False)]
         return jax.eval_shape(join, outlines).shape
 
     @property
@@ -131,7 +131,7 @@ class _Transposed:
             )
         total, start, call = None, 0, matrix.problem.call
         for batch in matrix.problem.each():
-            stop = start + len(_output.eval_shape(call, batch))
+            stop = start + len(jax.eval_shape(_output, call, batch))
             part, start = _pull(call, batch, matrix.names, u[start:stop]), stop
             total = jax.block_until_ready(
                 part if total is None else jax.tree.map(jnp.add, total, part)

@@ -13,10 +13,14 @@ from jax import Array, lax
 
 from jaxcurv._core import kernels, linalg
 
-# Two Newton-Schulz rounds, `σ ← c₀σ + c₁σ³ + c₂σ⁵`. Each is the minimax polynomial for the range
-# that is left, as in the Polar Express (Amsel and others, 2025). They take singular values from
-# 0.04 to 1.02 to within 0.3 of 1, and multiply smaller ones by 19.
-COEFFICIENTS = (6.9295, -18.4579, 12.9008), (2.7152, -2.0211, 0.4575)
+# Newton-Schulz rounds, `σ ← c₀σ + c₁σ³ + c₂σ⁵`, which leave large singular values within about 0.3
+# of 1. Three of Muon's (Jordan and others, 2024) multiply small ones by 41, in 10 products.
+THREE_ROUNDS = ((3.4445, -4.775, 2.0315),) * 3
+# These multiply them by 19, in 6. Each is the minimax polynomial for what is left of the range from
+# 0.04 to 1.02, as in the Polar Express (Amsel and others, 2025).
+TWO_ROUNDS = (6.9295, -18.4579, 12.9008), (2.7152, -2.0211, 0.4575)
+# From this width on, a third round costs more time than it saves steps.
+WIDE = 128
 # The work that padding may add to a product of small matrices, which then compile once.
 _SLACK = 48**3
 
@@ -51,7 +55,7 @@ def orthogonalized(blocks: Sequence[tuple[Array, Array, Array, Array]]) -> list[
         products.append(_times(u, d.mT) if wide else _times(u.mT, d))
     roots: dict[int, Array] = {}
     # Wide ones stay apart, since they may be sharded, and padding them would cost.
-    for group in kernels.groups(products, 3, _SLACK, lambda n: n < 128 or object()):
+    for group in kernels.groups(products, 3, _SLACK, lambda n: n < WIDE or object()):
         own = [products[i] for i in group]
         roots.update(
             zip(group, kernels.apart(_inverse_root(kernels.together(own)), own), strict=True)
@@ -74,11 +78,14 @@ def _inverse_root(s: Array) -> Array:
     identity = jnp.eye(s.shape[1], dtype=s.dtype)[None]
     # Dividing by the trace first keeps the squares within the dtype's range.
     s = linalg.ratio(s, linalg.trace(s)[:, None, None])
-    square, (first, second) = _times(s, s), COEFFICIENTS
+    square, ((c0, c1, c2), *rest) = _times(s, s), THREE_ROUNDS if s.shape[1] < WIDE else TWO_ROUNDS
     scale = linalg.ratio(1, jnp.sqrt(linalg.trace(square)))[:, None, None]
-    q = first[0] * identity + first[1] * scale * s + first[2] * scale**2 * square
-    r = scale * _times(_times(q, s), q)
-    p = second[0] * identity + second[1] * r + second[2] * _times(r, r)
-    q, total = _times(q, p), _trace_of_product(_times(p, r), p)
+    r = scale * s
+    q = p = c0 * identity + c1 * r + c2 * scale**2 * square
+    for c0, c1, c2 in rest:
+        r = _times(_times(p, r), p)
+        p = c0 * identity + c1 * r + c2 * _times(r, r)
+        q = _times(q, p)
+    total = _trace_of_product(_times(p, r), p)
     sound = (total > 0) & (total < 2 * s.shape[1]) & (_trace_of_product(s, q) > 0)
     return jnp.where(sound, q * jnp.sqrt(linalg.ratio(scale, total)), identity)
