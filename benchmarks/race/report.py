@@ -155,7 +155,7 @@ def plot(folder: pathlib.Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(14, 10), layout="constrained")
-    *panels, corner = figure.subplots(4, 5).flat
+    panels = figure.subplots(4, 5).flat
     lines = {}
     for name, axes in zip(tasks.TASKS, panels, strict=True):
         task = Results(name, folder)
@@ -168,6 +168,5 @@ def plot(folder: pathlib.Path) -> None:
         axes.set_xlim(left=0)
         axes.yaxis.set_major_locator(ticker.MaxNLocator(5))
     figure.supylabel("held-out loss at the end of a run")
-    corner.axis("off")
-    corner.legend(lines.values(), lines.keys(), loc="center", frameon=False)
+    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=5, frameon=False)
     figure.savefig(folder / "curves.png", dpi=90)
