@@ -30,10 +30,9 @@ def jit(f: Callable | None = None, **options: Any) -> Any:
     """`jax.jit`, with the quicker options wherever no transformation encloses the call."""
     if f is None:
         return functools.partial(jit, **options)
-    inner = jax.jit(f, **options)
-    if jax.__version_info__ >= (0, 11):
-        return inner
-    outer = jax.jit(f, compiler_options=_OPTIONS, **options)
+    inner = outer = jax.jit(f, **options)
+    if jax.__version_info__ < (0, 11):
+        outer = jax.jit(f, compiler_options=_OPTIONS, **options)
 
     @functools.wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
