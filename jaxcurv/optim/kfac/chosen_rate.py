@@ -61,9 +61,9 @@ class ChosenRate:
         """An exact fit has little noise to hold back, so the damping falls with the loss.
 
         A cross-entropy takes its curvature down with it, and the damping too, which would let it
-        fit the noise of single examples. There the damping falls only as the loss's root.
+        fit the noise of single examples. There the multiplier undoes that fall.
         """
-        return jnp.sqrt(feedback.fall) if roles.saturating else feedback.remaining
+        return feedback.fall if roles.saturating else feedback.remaining
 
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
         count, feedback = proposal.count, proposal.feedback
@@ -108,7 +108,7 @@ def _radius(stacks: Stacks, roles: Roles, proposal: Proposal, gain: Array, strid
     scale = RADIUS / jnp.sqrt(jnp.maximum(linalg.ratio(jnp.sum(rows * parts), rows.max()), 1))
     if roles.saturating:
         # Once the data are separated, Newton's step widens the margins at a constant pace.
-        scale *= jnp.sqrt(proposal.feedback.remaining)
+        scale *= proposal.feedback.remaining
     # Gradients that agree have little noise, whatever the batch's size.
     least = jnp.minimum(gain, 1) * jnp.clip(proposal.agreement / STEADY, 0, 1)
     quiet = jnp.sqrt(jnp.minimum(proposal.rows / ENOUGH_ROWS, 1))

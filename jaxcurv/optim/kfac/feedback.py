@@ -21,7 +21,7 @@ MOST_RISE, MOST_FALL = 2, 4
 # A fit counts as nearing exactness once its loss has fallen by this factor.
 FITTED = 10
 # A fall beyond this factor counts as no more, so that a loss of zero has a finite one.
-MOST_FIT = 1e4
+FULL_FALL = 1e4
 
 
 class Feedback(NamedTuple):
@@ -44,9 +44,9 @@ class Feedback(NamedTuple):
 
     @property
     def fall(self) -> Array:
-        """`first_loss / recent_loss`, from 1 to `MOST_FIT`."""
-        most = jnp.where(self.first_loss > 0, MOST_FIT, 1)
-        return jnp.clip(linalg.ratio(self.first_loss, self.recent_loss, MOST_FIT), 1, most)
+        """`first_loss / recent_loss`, from 1 to `FULL_FALL`."""
+        most = jnp.where(self.first_loss > 0, FULL_FALL, 1)
+        return jnp.clip(linalg.ratio(self.first_loss, self.recent_loss, FULL_FALL), 1, most)
 
     def next_gain(self, agreement: Array, share: Array, most: Array) -> Array:
         """`min(gain · exp(s), 1)` for the `agreement` `s` of successive gradients, or more.
