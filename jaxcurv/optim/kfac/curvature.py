@@ -21,6 +21,8 @@ from jaxcurv.optim.kfac.stacks import Named, Stacks
 
 # A chosen period stops growing when `√count` reaches this.
 MAX_PERIOD = 50
+# Copying an array of fewer numbers costs less than the kernel that would prevent it.
+_CHEAP_TO_COPY = 2**14
 
 
 class Curvature(NamedTuple):
@@ -151,7 +153,9 @@ def _in_place(new: Curvature, old: Curvature) -> Curvature:
     Otherwise JAX 0.10 copies the factors and their inverses twice in each step between refreshes.
     """
     done = new.inverses_due >= 0
-    return jax.tree.map(lambda x, y: x if x.size < 2**14 else jnp.where(done, x, y), new, old)
+    return jax.tree.map(
+        lambda x, y: x if x.size < _CHEAP_TO_COPY else jnp.where(done, x, y), new, old
+    )
 
 
 def _length(vector: Named) -> Array:

@@ -20,7 +20,7 @@ THREE_ROUNDS = ((3.4445, -4.775, 2.0315),) * 3
 # 0.04 to 1.02, as in the Polar Express (Amsel and others, 2025).
 TWO_ROUNDS = (6.9295, -18.4579, 12.9008), (2.7152, -2.0211, 0.4575)
 # From this width on, a third round costs more time than it saves steps.
-WIDE = 128
+TWO_ROUNDS_FROM = 128
 # The work that padding may add to a product of small matrices, which then compile once.
 _SLACK = 48**3
 
@@ -54,8 +54,8 @@ def orthogonalized(blocks: Sequence[tuple[Array, Array, Array, Array]]) -> list[
         parts.append((d, wide))
         products.append(_times(u, d.mT) if wide else _times(u.mT, d))
     roots: dict[int, Array] = {}
-    # Wide ones stay apart, since they may be sharded, and padding them would cost.
-    for group in kernels.groups(products, 3, _SLACK, lambda n: n < WIDE or object()):
+    # Padding must not change a matrix's rounds. Wide ones also stay apart, as they may be sharded.
+    for group in kernels.groups(products, 3, _SLACK, lambda n: n < TWO_ROUNDS_FROM or object()):
         own = [products[i] for i in group]
         roots.update(
             zip(group, kernels.apart(_inverse_root(kernels.together(own)), own), strict=True)
@@ -78,7 +78,8 @@ def _inverse_root(s: Array) -> Array:
     identity = jnp.eye(s.shape[1], dtype=s.dtype)[None]
     # Dividing by the trace first keeps the squares within the dtype's range.
     s = linalg.ratio(s, linalg.trace(s)[:, None, None])
-    square, ((c0, c1, c2), *rest) = _times(s, s), THREE_ROUNDS if s.shape[1] < WIDE else TWO_ROUNDS
+    (c0, c1, c2), *rest = THREE_ROUNDS if s.shape[1] < TWO_ROUNDS_FROM else TWO_ROUNDS
+    square = _times(s, s)
     scale = linalg.ratio(1, jnp.sqrt(linalg.trace(square)))[:, None, None]
     r = scale * s
     q = p = c0 * identity + c1 * r + c2 * scale**2 * square

@@ -73,9 +73,11 @@ def before_and_after(options: Options, whole: PyTree, args: tuple, step: Named) 
     """The losses around `step`, averaged over the replicas, from a loop that compiles one."""
     axis_name = options.axis_name
     leaves = trees.named_leaves(whole)
-    leaves |= {k: (leaves[k] + x).astype(leaves[k].dtype) for k, x in step.items()}
+    moved = trees.with_leaves(
+        whole, {k: (leaves[k] + x).astype(leaves[k].dtype) for k, x in step.items()}
+    )
     before, with_floats = trees.select(own_params(whole, axis_name), trees.is_inexact)
-    after = trees.select(own_params(list(leaves.values()), axis_name), trees.is_inexact)[0]
+    after, _ = trees.select(own_params(moved, axis_name), trees.is_inexact)
 
     @channels_last
     def loss(floats: list[Array]) -> Array:
