@@ -17,7 +17,7 @@ from jaxcurv._analysis import links, predictions, priors
 from jaxcurv._analysis.predictions import Prediction
 from jaxcurv._core import checks, kernels, linalg
 from jaxcurv._core.pieces import total
-from jaxcurv._core.trees import PyTree, promoting
+from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.problem import Problem
 from jaxcurv._matrices.base import MAX_DENSE_SIZE, Matrix, map_products
 from jaxcurv._matrices.inverses import Shift, shift_of
@@ -277,11 +277,7 @@ def _penalty(prior: Shift, offsets: dict[str, Array]) -> Array:
     )
 
 
-def _compiled(f: Callable) -> Callable:
-    return kernels.jit(promoting(f))
-
-
-@_compiled
+@kernels.jit
 def _logdet(post: Posterior, prior: Shift, scale: Array) -> Array:
     return post._inverse(prior, scale).logdet()
 
@@ -311,13 +307,13 @@ def _tune(post: Posterior, scale: Array | None, mean: Shift, per_parameter: bool
     return priors.maximize_evidence(lambda x: post._inverse(x, 1.0).log_ratio(), norms, best_scale)
 
 
-@_compiled
+@kernels.jit
 def _std(post: Posterior, prior: Shift, scale: Array) -> PyTree:
     variances = post._inverse(prior, scale).diagonal()
     return post.curvature.space.write({k: jnp.sqrt(x / scale) for k, x in variances.items()})
 
 
-@_compiled
+@kernels.jit
 def _covariance(post: Posterior, prior: Shift, scale: Array) -> Array:
     space, inverse = post.curvature.space, post._inverse(prior, scale)
 
@@ -328,7 +324,7 @@ def _covariance(post: Posterior, prior: Shift, scale: Array) -> Array:
     return map_products(column, space.size, 64) / scale
 
 
-@_compiled
+@kernels.jit
 def _log_density(post: Posterior, values: dict[str, Array], prior: Shift, scale: Array) -> Array:
     d = post._offsets(values, prior)
     bent = post.curvature.multiply({k: d.get(k, jnp.zeros_like(x)) for k, x in values.items()})
@@ -339,7 +335,7 @@ def _log_density(post: Posterior, values: dict[str, Array], prior: Shift, scale:
     return (_logdet(post, prior, scale) + free * jnp.log(scale / (2 * math.pi)) - squares) / 2
 
 
-@_compiled
+@kernels.jit
 def _sample(post: Posterior, key: Array, prior: Shift, scale: Array) -> dict[str, Array]:
     space = post.curvature.space
     noise = jax.random.normal(key, (space.size_of(post.names),), space.dtype)

@@ -17,7 +17,7 @@ from jaxcurv._analysis import links
 from jaxcurv._core import kernels
 from jaxcurv._core.pieces import PIECE, map_in_pieces
 from jaxcurv._core.sharding import replicated
-from jaxcurv._core.trees import Bundle, promoting
+from jaxcurv._core.trees import Bundle
 from jaxcurv._estimation import rows
 from jaxcurv._estimation.passes import sum_over
 from jaxcurv._matrices.base import Space
@@ -38,7 +38,7 @@ class Prediction(NamedTuple):
 def _compiled(*static: str) -> Callable:
     """`jax.jit`, at full precision: a variance may be far smaller than the terms of its sum."""
     precise = jax.default_matmul_precision("highest")
-    return lambda f: kernels.jit(precise(promoting(f)), static_argnames=("names", *static))
+    return lambda f: kernels.jit(precise(f), static_argnames=("names", *static))
 
 
 def _source(call: Bundle, batch: Bundle, names: tuple[str, ...]) -> tuple[Array, rows.RowSource]:

@@ -27,7 +27,10 @@ with jax.core.eval_context():
 
 
 def jit(f: Callable | None = None, **options: Any) -> Any:
-    """`jax.jit`, with the quicker options wherever no transformation encloses the call."""
+    """`jax.jit`, with the quicker options wherever no transformation encloses the call.
+
+    `f` may mix dtypes even where the user has made their promotion strict.
+    """
     if f is None:
         return functools.partial(jit, **options)
     inner = outer = jax.jit(f, **options)
@@ -35,6 +38,7 @@ def jit(f: Callable | None = None, **options: Any) -> Any:
         outer = jax.jit(f, compiler_options=_OPTIONS, **options)
 
     @functools.wraps(f)
+    @jax.numpy_dtype_promotion("standard")
     def call(*args: Any, **kwargs: Any) -> Any:
         return (outer if get_opaque_trace_state() == _UNTRANSFORMED else inner)(*args, **kwargs)
 

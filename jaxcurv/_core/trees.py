@@ -193,5 +193,5 @@ def jit_arrays(f: Callable) -> Callable:
         args, kwargs = bundle.open()
         return f(*args, **kwargs)
 
-    jitted = kernels.jit(promoting(compiled))
+    jitted = kernels.jit(compiled)
     return functools.wraps(f)(lambda *args, **kwargs: jitted(Bundle.of((args, kwargs))))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcurv._core import kernels, linalg
-from jaxcurv._core.trees import Bundle, PyTree, promoting
+from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation.streaming import Read, stream
 from jaxcurv._matrices import sums
 from jaxcurv._matrices.factors import Eigenfactors, Factors
@@ -103,7 +103,6 @@ def _weigh(result: PyTree, weights: list[Array | None]) -> PyTree:
 
 
 @kernels.jit(static_argnums=0)
-@promoting
 def _add(counter: Counter, call: Bundle, key: Any, total: Any, index: Any, batch: Bundle) -> tuple:
     """`total` plus this batch's weighted result, and the tallies."""
     (f, args), options = call.open(), {} if key is None else {"key": jax.random.fold_in(key, index)}
@@ -126,7 +125,6 @@ def _add(counter: Counter, call: Bundle, key: Any, total: Any, index: Any, batch
 
 
 @kernels.jit
-@promoting
 def _finish(total: PyTree, tallies: tuple) -> tuple[PyTree, Array]:
     """The means, and which of `_FAULTS` they have."""
     is_sum, bent, ratios, counts, sizes = jnp.stack([x.most - x.least for x in tallies if x]).T

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcurv._core import kernels, linalg
-from jaxcurv._core.trees import PyTree, promoting
+from jaxcurv._core.trees import PyTree
 from jaxcurv._matrices import health
 from jaxcurv._matrices.base import Matrix, Space, check_damping
 from jaxcurv._matrices.inverses import Definite, Shift
@@ -59,7 +59,6 @@ class LowRank(Matrix):
 
 
 @kernels.jit(static_argnums=2)
-@promoting
 def _inverse(matrix: LowRank, shift: Shift, names: tuple[str, ...]) -> Definite:
     values, space = matrix.values, matrix.space
     blank = {k: jnp.zeros((len(values), space.sizes[k]), values.dtype) for k in names}
