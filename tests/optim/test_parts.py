@@ -202,7 +202,7 @@ HEAD = frozenset("w")
         (NO_CONSTRAINT, {"rows": 4.0}, 0.014 * UNIT),
         (NO_CONSTRAINT, {"rows": 1e4, "orthogonal": True}, 0.14 * UNIT),
         (NO_CONSTRAINT, {"rows": 4.0, "loss": 1e-3}, 0.014 * UNIT),
-        (NO_CONSTRAINT, {"rows": 4.0, "loss": 1e-3, "saturating": True}, 0.0014 * UNIT),
+        (NO_CONSTRAINT, {"rows": 4.0, "loss": 1e-3, "saturating": True}, 0.00014 * UNIT),
         (NO_CONSTRAINT, {"rows": 4.0, "linear": HEAD}, 0.1),
         (NO_CONSTRAINT, {"rows": 4.0, "linear": HEAD, "quadratic": 1e3}, 0.01),
         (NO_CONSTRAINT, {"rows": 4.0, "linear": HEAD, "saturating": True}, 0.056 * 2**0.5 / 50),
@@ -228,7 +228,7 @@ def test_only_inner_weights_under_a_saturating_loss_shrink(x64):
 
 @pytest.mark.parametrize(
     ("first", "recent", "cross_entropy", "squared"),
-    [(0, 0, 1, 1), (2, 4, 1, 1), (2, 0.5, 2, 1), (2, 0.02, 10, 0.1), (2, 0, 100, 0)],
+    [(0, 0, 1, 1), (2, 4, 1, 1), (2, 0.5, 4, 1), (2, 0.02, 100, 0.1), (2, 0, 1e4, 0)],
 )
 def test_the_damping_follows_the_loss(first, recent, cross_entropy, squared):
     feedback = Feedback(*jnp.float32([first, recent, 1]))
@@ -240,4 +240,4 @@ def test_the_damping_follows_the_loss(first, recent, cross_entropy, squared):
 def test_weights_shrink_less_as_a_fit_becomes_exact(x64):
     cases = (rates(NO_CONSTRAINT, loss=x, rows=4.0, saturating=True) for x in (1.0, 0.1, 1e-3))
     found = [x.shrinking.item() / 0.014**2 for x in cases]
-    np.testing.assert_allclose(found, [1, 1, 0.01], rtol=1e-4)
+    np.testing.assert_allclose(found, [1, 1, 1e-4], rtol=1e-4)
