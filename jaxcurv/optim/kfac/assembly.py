@@ -301,9 +301,9 @@ class Descent:
         """The reduction ratio of the `stacked` step on this batch, and what follows from it."""
         assert source.loss is not None and source.plan is not None
         model, old = source.plan.model, (state.reduction_ratio, state.feedback)
+        axis_name = self.scaling.options.axis_name
         if roles.scored:
             # A cost says nothing about a step. The scores' weights are the Fisher metric's unit.
-            axis_name = self.scaling.options.axis_name
             unit = sum(abs(w).sum() for w in inputs.scored_weights(model, axis_name))
             loss, ratio = replicas.pmean(unit, axis_name), state.reduction_ratio
         else:
@@ -312,6 +312,5 @@ class Descent:
             losses = source.loss(_by_parameter(source.stacks, stacked, grads))
             loss, after = losses.astype(predicted.dtype)
             ratio = (loss - after) / abs(predicted)
-        return keep_unless(
-            jnp.isfinite(ratio), (ratio, state.feedback.after_loss(loss, ratio)), old
-        )
+        feedback = state.feedback.after_loss(loss, ratio, self.rule.loss_ceiling(model, axis_name))
+        return keep_unless(jnp.isfinite(ratio), (ratio, feedback), old)

@@ -15,11 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcurv._core import kernels, linalg
+from jaxcurv._core import kernels, linalg, replicas
+from jaxcurv._tracing.model import Model
+from jaxcurv.optim.inputs import own_zeros
 from jaxcurv.optim.kfac import steps
 from jaxcurv.optim.kfac.feedback import STEADY, Feedback
 from jaxcurv.optim.kfac.momentum import Momentum
-from jaxcurv.optim.kfac.roles import Roles
+from jaxcurv.optim.kfac.roles import Roles, classes
 from jaxcurv.optim.kfac.stacks import Stacks
 from jaxcurv.optim.kfac.steps import Proposal, Rates, given_or
 
@@ -64,6 +66,17 @@ class ChosenRate:
         fit the noise of single examples. There the multiplier undoes that fall.
         """
         return feedback.fall if roles.saturating else feedback.remaining
+
+    def loss_ceiling(self, model: Model, axis_name: replicas.AxisName) -> Array | float:
+        """The loss of even odds, `Σ w log(classes)`, if all losses are cross-entropies.
+
+        Unscaled features start far above it, and the fall from there is no sign of a fit.
+        """
+        if not all(mark.loss.saturates for mark in model.marks):
+            return np.inf
+        pairs = zip(model.marks, model.weights(own_zeros(axis_name)), strict=True)
+        chance = sum(np.log(max(classes(mark), 2)) * abs(w).sum() for mark, w in pairs)
+        return replicas.pmean(chance, axis_name)
 
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
         count, feedback = proposal.count, proposal.feedback

@@ -59,14 +59,15 @@ class Feedback(NamedTuple):
         steady = jnp.minimum(self.gain * jnp.exp((share * s - STEADY) / 2), most)
         return jnp.maximum(usual, steady).astype(self.gain.dtype)
 
-    def after_loss(self, loss: Array, ratio: Array) -> "Feedback":
-        """Takes in a batch's loss, and the reduction ratio of the step on it."""
+    def after_loss(self, loss: Array, ratio: Array, ceiling: Array | float) -> "Feedback":
+        """Takes in a batch's loss, its step's reduction ratio, and a bound on `first_loss`."""
+        scale = jnp.minimum(abs(loss), ceiling).astype(self.first_loss.dtype)
         # A loss that can be negative may start near zero, so its scale can grow.
-        first = jnp.clip(abs(loss), self.first_loss, MOST_RISE * self.first_loss)
+        first = jnp.clip(scale, self.first_loss, MOST_RISE * self.first_loss)
         # A slight rise says nothing where the gradients come from more than this batch.
         gain = jnp.where(ratio < HARMFUL, self.gain / 2, self.gain)
         return Feedback(
-            jnp.where(self.first_loss > 0, first, abs(loss)),
+            jnp.where(self.first_loss > 0, first, scale),
             jnp.maximum(abs(loss), self.recent_loss / MOST_FALL),
             jnp.maximum(gain, FIRST_GAIN**2),
         )

@@ -6,7 +6,7 @@ import math
 from jaxcurv._layers.plan import Plan
 from jaxcurv._tracing import axes
 from jaxcurv._tracing.graph import Node, lengths, needed
-from jaxcurv._tracing.model import Model
+from jaxcurv._tracing.model import Mark, Model
 
 _REARRANGING = {
     *("reshape", "transpose", "squeeze", "slice", "broadcast_in_dim", "convert_element_type"),
@@ -49,10 +49,13 @@ class Roles:
         saturating, scored = any(x.saturates for x in losses), any(x.scored for x in losses)
         linear = _linear(plan.model)
         widths = [x.weight.shape[2] for x in plan.kronecker if x.weight.name in linear]
-        # A softmax takes all its classes for one loss.
-        classes = [x.emit.inputs[0].size / max(x.op.outputs[0].size, 1) for x in plan.model.marks]
-        per_row = max([1, *widths]) / max([1, *classes])
+        per_row = max([1, *widths]) / max([1, *map(classes, plan.model.marks)])
         return cls(frozenset(tables), linear, terms, saturating, scored, max(per_row, 1))
+
+
+def classes(mark: Mark) -> float:
+    """The outputs that feed one loss: a softmax takes all its classes."""
+    return mark.emit.inputs[0].size / max(mark.op.outputs[0].size, 1)
 
 
 def _linear(model: Model) -> frozenset[str]:

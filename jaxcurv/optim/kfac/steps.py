@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxcurv._core import checks, linalg
+from jaxcurv._core.replicas import AxisName
+from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac.feedback import Feedback
 from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.stacks import Stacks
@@ -71,6 +73,9 @@ class StepRule(Protocol):
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
         """A multiplier of the chosen damping."""
 
+    def loss_ceiling(self, model: Model, axis_name: AxisName) -> Array | float:
+        """The most that counts as the first loss."""
+
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
         """How far to go along the proposed direction."""
 
@@ -88,6 +93,9 @@ class GivenRate:
 
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
         return feedback.remaining
+
+    def loss_ceiling(self, model: Model, axis_name: AxisName) -> Array | float:
+        return np.inf
 
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
         count = proposal.count
