@@ -261,18 +261,23 @@ class Descent:
                 terms[k] = squared_output_change(direction[k], u[k], inverses[k]["g"])
             return jnp.sqrt(abs(stacks.sums(terms)))
 
-        stacked = stacks.gather(weights)
+        def norms(matrices: Named) -> Array:
+            squares = {
+                k: self.rule.row_weights(inverses[k]["a"]) * x**2 for k, x in matrices.items()
+            }
+            return jnp.sqrt(stacks.sums(squares))
+
         terms = roles.terms * replicas.replica_count(self.scaling.options.axis_name)
         proposal = Proposal(
             count=count,
             feedback=state.feedback,
             agreement=self.momentum.agreement(count, quadratic.sum(), overlap.sum()),
             orthogonal=evened,
-            length=jnp.sqrt(stacks.inner(direction, direction)),
+            length=norms(direction),
             quadratic=quadratic,
             output_change=output_change,
             rows=stacks.rows(state.curvature.statistics, terms),
-            weights=jnp.sqrt(stacks.inner(stacked, stacked)),
+            weights=norms(stacks.gather(weights)),
         )
         rates, share = self.rule.rates(stacks, roles, proposal), given_or(self.schedule, count, 1)
         good = finite & jnp.isfinite(kernels.once(quadratic.sum()))

@@ -38,6 +38,8 @@ LOSS_SHARE = 0.016
 RADIUS, ENOUGH_ROWS = 0.14, 400
 # A matrix whose sides are further apart than this ratio counts as a part of a layer.
 THIN = 8
+# A row counts in full in the radius if its input's variance is within this factor of the largest.
+SPREAD = 1e4
 # A row that feeds more losses than this, as in an autoencoder, has less noise to offset.
 LOSSES_PER_ROW = 16
 # The radius of logits, which count as having size 1 each, over that of weights.
@@ -78,6 +80,13 @@ class ChosenRate:
         chance = sum(np.log(max(classes(mark), 2)) * abs(w).sum() for mark, w in pairs)
         return replicas.pmean(chance, axis_name)
 
+    def row_weights(self, inverse: Array) -> Array | float:
+        """An input in small units needs large weights, which must not use up the radius."""
+        if self.trust_radius is not None or inverse.ndim == 2:
+            return 1
+        own = linalg.diagonal(inverse)
+        return jnp.minimum(linalg.ratio(SPREAD * own.min(1, keepdims=True), own), 1)[:, :, None]
+
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
         count, feedback = proposal.count, proposal.feedback
         # Momentum multiplies a steady gradient by `1 / (1 - β)`, so Newton's rate is `1 - β`.
@@ -105,7 +114,9 @@ class ChosenRate:
         if roles.saturating and not given:
             # Noisy steps inflate the weights until units saturate. This offsets them.
             noise = min(LOSSES_PER_ROW / roles.losses_per_row, 1)
-            shrinking = jnp.where(linear | stacks.is_vector, 0, noise * (rates * per_size) ** 2)
+            # A direction whose length overflows has a rate of 0, and their product is NaN.
+            spared = linear | stacks.is_vector | (rates == 0)
+            shrinking = jnp.where(spared, 0, noise * (rates * per_size) ** 2)
         return Rates(rates, shrinking, jnp.minimum(stride * newton, constrained), gain)
 
 
@@ -136,7 +147,7 @@ def _output_limit(
     The outputs are linear in its step, so only the loss's own curvature can mislead.
     """
     if roles.saturating:
-        longest = LOGIT_RADIUS * radius * np.sqrt(stacks.shapes[:, 1])
+        longest = LOGIT_RADIUS * radius * proposal.feedback.excess * np.sqrt(stacks.shapes[:, 1])
         return linalg.ratio(longest, proposal.output_change(), jnp.inf)
     # The fall that the gradient predicts is at most the first loss, once that is measured.
     first_loss, fall = proposal.feedback.first_loss, newton * proposal.quadratic

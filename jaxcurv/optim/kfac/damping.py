@@ -56,7 +56,7 @@ class Damping:
         inputs, outputs = stacks.shapes.T.astype(trace_a.dtype)
         mean_a, mean_g = trace_a / inputs, trace_g / outputs
 
-        def split(damping: Array) -> tuple[Array, Array]:
+        def split(damping: Array, mean_g: Array) -> tuple[Array, Array]:
             """Factored damping. A vector has no `A` of its own, so its `G` takes it all."""
             on_a, on_g = linalg.split_damping(mean_a, mean_g, damping)
             return jnp.where(stacks.is_vector, 0, on_a), jnp.where(stacks.is_vector, damping, on_g)
@@ -66,7 +66,7 @@ class Damping:
 
         if self.given is not None:
             damping = jnp.asarray(checks.at_step(self.given, count)) * 1.0
-            on_a, on_g = split(damping)
+            on_a, on_g = split(damping, mean_g)
             return by_stack(stacks.split(kernels.once(on_a)), on_g), damping
         means, sizes = mean_a * mean_g, inputs * outputs
         # A curvature so small beside the gradient could only make the direction overflow.
@@ -78,7 +78,8 @@ class Damping:
         # Where nothing is known of a block, the model's mean is the cautious guess. Where nothing
         # is known at all, the direction is the gradient's, with length 1.
         guess = linalg.ratio(trace, entries, evidence.slope)
-        on_a, on_g = split(kernels.once(jnp.where(known, chosen, guess)))
+        # Split by a vanishing `G`, the guess would swamp `A`, by which an output's change is told.
+        on_a, on_g = split(kernels.once(jnp.where(known, chosen, guess)), known * mean_g)
         tilt = jnp.where(stacks.is_vector, 1, jnp.sqrt(share / SHARE))
         on_inputs = _on_inputs(stacks, factors, evidence, kernels.once(on_a * tilt))
         return by_stack(on_inputs, on_g / tilt), linalg.ratio(total, entries, guess)

@@ -48,6 +48,11 @@ class Feedback(NamedTuple):
         most = jnp.where(self.first_loss > 0, FULL_FALL, 1)
         return jnp.clip(linalg.ratio(self.first_loss, self.recent_loss, FULL_FALL), 1, most)
 
+    @property
+    def excess(self) -> Array:
+        """`max(recent_loss / first_loss / 10, 1)`, which grows with logits that are far off."""
+        return jnp.maximum(linalg.ratio(self.recent_loss, FITTED * self.first_loss), 1)
+
     def next_gain(self, agreement: Array, share: Array, most: Array) -> Array:
         """`min(gain · exp(s), 1)` for the `agreement` `s` of successive gradients, or more.
 

@@ -32,11 +32,11 @@ class Proposal(NamedTuple):
         feedback: What earlier steps have shown.
         agreement: Of successive gradients: 1 if they are equal, and 0 if they are independent.
         orthogonal: Whether the direction `D` is the orthogonalised form of `F⁻¹u`, or that itself.
-        length: `‖D‖`.
+        length: `‖D‖`, with the rule's `row_weights`.
         quadratic: The matrix's share of `uᵀF⁻¹u`.
         output_change: Computes the root mean square of `‖aᵀD‖` over an output layer's inputs `a`.
         rows: Those in a batch.
-        weights: Their norm.
+        weights: Their norm, likewise.
     """
 
     count: Array  # type: ignore[assignment]
@@ -76,6 +76,9 @@ class StepRule(Protocol):
     def loss_ceiling(self, model: Model, axis_name: AxisName) -> Array | float:
         """The most that counts as the first loss."""
 
+    def row_weights(self, inverse: Array) -> Array | float:
+        """How much each row of a stack counts in the trust region, given the damped `A⁻¹`."""
+
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
         """How far to go along the proposed direction."""
 
@@ -96,6 +99,9 @@ class GivenRate:
 
     def loss_ceiling(self, model: Model, axis_name: AxisName) -> Array | float:
         return np.inf
+
+    def row_weights(self, inverse: Array) -> Array | float:
+        return 1
 
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
         count = proposal.count
