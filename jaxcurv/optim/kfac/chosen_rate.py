@@ -38,7 +38,7 @@ LOSS_SHARE = 0.016
 RADIUS, ENOUGH_ROWS = 0.14, 400
 # A matrix whose sides are further apart than this ratio counts as a part of a layer.
 THIN = 8
-# A row counts in full in the radius if its input's variance is within this factor of the largest.
+# A row counts in full in the radius if its entry on `A⁻¹`'s diagonal is within this of the least.
 SPREAD = 1e4
 # A row that feeds more losses than this, as in an autoencoder, has less noise to offset.
 LOSSES_PER_ROW = 16

@@ -28,7 +28,7 @@ class Feedback(NamedTuple):
     """What measured steps have shown.
 
     Attributes:
-        first_loss: The magnitude of the loss at the start; zero until it is measured.
+        first_loss: The loss's magnitude at the start, up to a ceiling; zero until it is measured.
         recent_loss: Its magnitude lately.
         gain: The multiple of the usual step that is taken.
     """
