@@ -33,13 +33,9 @@ def register(package: types.ModuleType) -> None:
         source = importlib.import_module(f"{package.__name__}.{new}")
         module = types.ModuleType(f"{package.__name__}.{old}", source.__doc__)
         for name in names.split():
-            setattr(module, name.split("=")[0], value := getattr(source, name.split("=")[-1]))
-            if (
-                isinstance(value, type)
-                and "=" not in name
-                and not old.startswith("_")
-                and name[0] != "_"
-            ):
+            value = getattr(source, name.split("=")[-1])
+            setattr(module, name.split("=")[0], value)
+            if isinstance(value, type) and "=" not in name and "_" not in (old[0], name[0]):
                 value.__module__ = module.__name__
         sys.modules[module.__name__] = module
         parent, _, last = module.__name__.rpartition(".")

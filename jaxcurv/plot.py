@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcurv._core import checks
 from jaxcurv._matrices.base import Matrix
 from jaxcurv._matrices.factors import Factors
 from jaxcurv.spectrum import Density
@@ -111,13 +112,7 @@ def spectrum(densities: Mapping[str, Density], *, width: float = 0.01, ax: Any =
 
 
 def _subplots(rows: int, columns: int, figsize: tuple[float, float]) -> tuple[Any, Any]:
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError(
-            "jaxcurv.plot needs matplotlib, which is not installed. Run "
-            "`pip install 'jaxcurv[plot]'`."
-        ) from error
+    pyplot = checks.optional("matplotlib.pyplot", "plot", "jaxcurv.plot")
     return pyplot.subplots(rows, columns, figsize=figsize, squeeze=False, layout="constrained")
 
 

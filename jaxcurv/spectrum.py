@@ -6,7 +6,6 @@ array or pytree that is shaped like `v`.
 All of them jit. All but `solve` need matfree, which `pip install 'jaxcurv[spectrum]'` brings.
 """
 
-import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from jaxcurv._core.checks import positive_integer
+from jaxcurv._core.checks import optional, positive_integer
 from jaxcurv._core.trees import PyTree
 from jaxcurv._matrices.base import Matrix
 from jaxcurv._matrices.function import as_matrix
@@ -81,7 +80,7 @@ def eigenpairs(
     [4.0, 4.0, 2.0]
     """
     matrix = as_matrix(matrix, like)
-    size = _size(matrix)
+    size = matrix.space.size_of(matrix.space.floats)
     if which not in ("largest", "smallest"):
         raise ValueError(f'which={which!r} is not known. Use "largest" or "smallest".')
     if positive_integer("k", k) > size:
@@ -122,21 +121,12 @@ def density(
     Hessian eigenvalue density".
     """
     matrix = as_matrix(matrix, like)
-    steps = min(positive_integer("num_steps", num_steps), _size(matrix))
+    steps = min(positive_integer("num_steps", num_steps), matrix.space.size_of(matrix.space.floats))
     return _density(matrix, key, count=positive_integer("num_samples", num_samples), steps=steps)
 
 
 def _matfree(module: str) -> Any:
-    try:
-        return importlib.import_module(f"matfree.{module}")
-    except ImportError as error:
-        raise ImportError(
-            "This needs matfree, which is not installed. Run `pip install 'jaxcurv[spectrum]'`."
-        ) from error
-
-
-def _size(matrix: Matrix) -> int:
-    return sum(x.size for x in matrix.space.floats.values())
+    return optional(f"matfree.{module}", "spectrum", "jaxcurv.spectrum")
 
 
 def _samples(count: int) -> int:

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxcurv._analysis import accuracy
 from jaxcurv._analysis.fitting import Fit, Fitting
-from jaxcurv._core import kernels, linalg, trees
+from jaxcurv._core import kernels, linalg
 from jaxcurv._estimation.ekfac import corrected, factors_of
 from jaxcurv._matrices import sums
 from jaxcurv._matrices.blocks import Diagonal, Eigen, Kronecker
@@ -39,10 +39,7 @@ def _pooled(fitting: Fitting) -> tuple[Factors, Eigenfactors | None]:
     if fitting.previous is None:
         return factors, None
     previous: Any = fitting.previous.curvature
-    like = jax.eval_shape(Factors.eigh, factors)
-    if getattr(previous, "layout", None) != like.layout or (
-        trees.shapes_of(previous.blocks) != trees.shapes_of(like.blocks)
-    ):
+    if not jax.eval_shape(Factors.eigh, factors)._is_like(previous):
         raise ValueError(
             "previous has other blocks than this fit, so they do not add. Fit both with the same "
             'curvature and options, or pass curvature="full" or "low_rank" here.'
@@ -63,10 +60,8 @@ def _pool(factors: Factors, previous: Eigenfactors, ratio: Array) -> Factors:
         if k in factors.layout.diagonals
     }
     for place in factors.layout.blocks:
-        new, old = (
-            Kronecker.load(factors.blocks[place.name]),
-            Eigen.load(previous.blocks[place.name]),
-        )
+        new = Kronecker.load(factors.blocks[place.name])
+        old = Eigen.load(previous.blocks[place.name])
         a, g = _matrix(old.basis_a, old.values.sum(2)), _matrix(old.basis_g, old.values.sum(1))
         trace = old.values.sum((1, 2))
         if place.bias:

@@ -120,10 +120,8 @@ def _refined(scales: Array, rotation: Array, products: Array) -> tuple[Array, Ar
     order = jnp.argsort(-lengths)
     left, singular, _ = jnp.linalg.svd(jnp.linalg.qr(root[:, order], mode="r").T)
     vectors = left.T[:, jnp.argsort(order)]
-    images, noise = (
-        _times(root, vectors.T),
-        8 * eps * jnp.linalg.norm(vectors * lengths[None], axis=1),
-    )
+    images = _times(root, vectors.T)
+    noise = 8 * eps * jnp.linalg.norm(vectors * lengths[None], axis=1)
     errors = abs(_times(images.T, images) - jnp.diag(singular**2))
     errors += jnp.diag(noise * (noise + singular / 4))
     return singular**2, vectors, accuracy.least_shift(singular**2, errors)

@@ -11,13 +11,13 @@ from jaxcurv._analysis.posterior import Posterior
 from jaxcurv._core import trees
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation.problem import Problem
-from jaxcurv._matrices.base import Matrix
+from jaxcurv._matrices.base import Solvable
 
 
 class Fit(NamedTuple):
-    """A matrix whose `inverse` is `Definite`, and the least prior at which that is accurate."""
+    """The curvature, and the least prior at which its inverse is accurate."""
 
-    matrix: Matrix
+    matrix: Solvable
     rounding: Any
 
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcurv._core import checks, kernels, linalg, trees
-from jaxcurv._core.pieces import total
+from jaxcurv._core.pieces import map_alone, total
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation import rows
@@ -87,17 +87,13 @@ def influence(
     top_k = None if top_k is None else checks.positive_integer("top_k", top_k)
     if not largest and not top_k:
         raise ValueError("largest=False picks among the scores, but top_k is missing. Pass it too.")
-    limit = (
-        None
-        if queries_per_pass is None
-        else checks.positive_integer("queries_per_pass", queries_per_pass)
-    )
+    if (limit := queries_per_pass) is not None:
+        limit = checks.positive_integer("queries_per_pass", limit)
     if query_fn is not None and not callable(query_fn):
         raise TypeError(f"query_fn is a {type(query_fn).__name__}. Pass a function like f.")
     train = _problem("train", f, params, train, wrt, progress)
-    queries = _problem(
-        "queries", f if query_fn is None else query_fn, params, queries, wrt, progress
-    )
+    measured = f if query_fn is None else query_fn
+    queries = _problem("queries", measured, params, queries, wrt, progress)
     inverse, names = _inverse(train, curvature, damping, wrt, solver), train.names
     sign, results, held = 1 if largest else -1, [], 0
     for batch in queries.each():
@@ -159,7 +155,7 @@ def _inverse(train: Problem, curvature: Matrix, damping: Any, wrt: PyTree, solve
     checks.check("damping", damping, checks.NON_NEGATIVE, optional=False)
     curvature.space.check_same(train.space, "params", "the curvature's parameters")
     inverse = curvature.inverse(jnp.asarray(damping, curvature.space.dtype), train.names, solver)
-    if not isinstance(singular := inverse.singular, jax.core.Tracer) and singular:
+    if not trees.is_traced(singular := inverse.singular) and singular:
         warnings.warn(
             "With this damping the curvature is singular to within rounding, so the scores may be "
             "far off. Raise damping, standardise the inputs, or use float64.",
@@ -183,7 +179,7 @@ def _check_size(count: int) -> None:
 
 
 def _check_finite(scores: Array) -> None:
-    if not isinstance(scores, jax.core.Tracer) and not np.isfinite(scores).all():
+    if not trees.is_traced(scores) and not np.isfinite(scores).all():
         warnings.warn(
             "Some scores are not finite. Look for NaN in the data and for examples that are all "
             "padding, and pass a positive damping.",
@@ -208,7 +204,7 @@ def _rows(call: Bundle, batch: Bundle, names: tuple[str, ...]) -> Gradients:
             )
         return out
 
-    return rows.jacobian_source(losses, params, batch.open(), names).rows()
+    return rows.jacobian_source(Bundle.of((losses, params)), batch, names).rows()
 
 
 @_compiled
@@ -232,7 +228,9 @@ def _block_scores(place: Place, outer: Outer, solved: Vectors) -> Array:
     if _is_cheap(outer) or len(solved[place.weight.name]) == 1:
         return lax.map(lambda v: outer.dot(place.take(v))[:, 0], solved)
     matrices = jax.vmap(place.take)(solved)
-    return outer.map(lambda x: _products(x.matrices(), matrices), math.prod(outer.shape)).T
+    return map_alone(
+        lambda x: _products(x.matrices(), matrices)[0], outer, math.prod(outer.shape)
+    ).T
 
 
 def _is_cheap(outer: Outer) -> bool:

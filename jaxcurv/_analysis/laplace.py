@@ -161,7 +161,7 @@ def _warn_if_small(matrix: Any, size: int) -> None:
 
 def _check(totals: Totals, matrix: PyTree, weighted: bool) -> None:
     leaves = jax.tree.leaves((totals.loss, matrix))
-    if any(isinstance(x, jax.core.Tracer) for x in leaves):
+    if trees.is_traced(leaves):
         return
     if not float(totals.count):
         raise ValueError(

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcurv._analysis import links
-from jaxcurv._core import linalg
+from jaxcurv._core import compat, linalg, trees
 from jaxcurv._core.trees import PyTree
-from jaxcurv._tracing import compat, views
+from jaxcurv._tracing import views
 from jaxcurv._tracing.evaluate import Evaluator, Scope
 from jaxcurv._tracing.graph import Node, Op, downstream, needed, walk
 from jaxcurv._tracing.model import Mark, Model, trace
@@ -22,8 +22,7 @@ from jaxcurv._tracing.model import Mark, Model, trace
 _ALIKE = 0.02
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@trees.record
 class Totals:
     """`Σℓ` over the observations, their number, and the names of their losses.
 
@@ -36,15 +35,14 @@ class Totals:
     count: Array
     uneven: Array
     moments: Array
-    losses: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    losses: tuple[str, ...] = jax.tree.static()
 
     def weights_differ(self) -> bool:
         batches, total, squares = np.asarray(self.moments, float)
         return bool(self.uneven or np.all(batches * squares > (1 + _ALIKE**2) * total**2))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@trees.record
 class Likelihood:
     """The sum of those marked elements of `loss_fn` that have a positive weight in it.
 

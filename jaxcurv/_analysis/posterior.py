@@ -1,6 +1,5 @@
 """A fitted Laplace approximation: its evidence, predictions and samples, for any prior."""
 
-import dataclasses
 import itertools
 import math
 import warnings
@@ -15,19 +14,16 @@ from jax.typing import ArrayLike
 
 from jaxcurv._analysis import links, predictions, priors
 from jaxcurv._analysis.predictions import Prediction
-from jaxcurv._core import checks, kernels, linalg
+from jaxcurv._core import checks, kernels, linalg, trees
 from jaxcurv._core.pieces import total
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.problem import Problem
-from jaxcurv._matrices.base import MAX_DENSE_SIZE, Matrix, map_products
+from jaxcurv._matrices.base import MAX_DENSE_SIZE, Matrix, dense
 from jaxcurv._matrices.inverses import Shift, shift_of
 from jaxcurv.losses import BY_NAME
 
-_STATIC = {"static": True}
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@trees.record
 class Posterior:
     """What `laplace` returns: a pytree that stands for `N(θ, (H + Λ)⁻¹)`, whatever the prior `Λ`.
 
@@ -50,9 +46,9 @@ class Posterior:
     arrays: dict[str, Array]
     # The prior precision below which results are unreliable.
     rounding: Array
-    constants: tuple[tuple[str, Any], ...] = dataclasses.field(metadata=_STATIC)
-    names: tuple[str, ...] = dataclasses.field(metadata=_STATIC)
-    losses: tuple[str, ...] = dataclasses.field(metadata=_STATIC)
+    constants: tuple[tuple[str, Any], ...] = jax.tree.static()
+    names: tuple[str, ...] = jax.tree.static()
+    losses: tuple[str, ...] = jax.tree.static()
 
     @property
     def params(self) -> PyTree:
@@ -160,10 +156,8 @@ class Posterior:
         linearised logits. The `link` is "softmax", over the last axis, or "sigmoid", for a label
         to each logit. By default it is that of the loss. `x` is as in `predict`.
         """
-        link, count = (
-            links.choose(self.losses, link),
-            checks.positive_integer("num_samples", num_samples),
-        )
+        link = links.choose(self.losses, link)
+        count = checks.positive_integer("num_samples", num_samples)
         problem = Problem.of(f, self.params, (x,))
         given = self._inverse(*self._read(prior_precision, None)), self.names, link
         if key is None:
@@ -200,7 +194,9 @@ class Posterior:
         dtype = self.curvature.space.dtype
         if noise is None:
             return jnp.ones((), dtype)
-        return self._variance() / priors.positive("noise", noise, dtype) ** 2
+        variance = self._variance()
+        checks.check("noise", noise, checks.POSITIVE)
+        return variance / jnp.asarray(noise, dtype) ** 2
 
     def _mean(self, prior_mean: PyTree) -> Shift:
         given = 0.0 if prior_mean is None else prior_mean
@@ -212,12 +208,12 @@ class Posterior:
         with jax.ensure_compile_time_eval():
             prior = priors.read("prior_precision", prior_precision, space, self.names)
         named = prior.items() if isinstance(prior, dict) else [("", prior)]
-        known = {k: np.asarray(x) for k, x in named if not isinstance(x, jax.core.Tracer)}
+        known = {k: np.asarray(x) for k, x in named if not trees.is_traced(x)}
         for name, x in known.items():
             if not (x >= 0).all():
                 label = f"prior_precision of {name}" if name else "prior_precision"
                 raise ValueError(f"{label}={x.min()} is out of range. Pass 0 or more.")
-        if kernels.is_staging() or not all(map(_is_known, jax.tree.leaves((self, prior, scale)))):
+        if kernels.is_staging() or trees.is_traced(self, prior, scale):
             return prior, scale
         least = min(x.min() for x in known.values())
         if any(x.ndim for x in known.values()):
@@ -247,7 +243,7 @@ class Posterior:
 
     def _tune(self, per_parameter: bool, scale: Array | None, mean: PyTree) -> tuple[PyTree, Array]:
         prior, scale, converged = _tune(self, scale, self._mean(mean), per_parameter)
-        if _is_known(converged) and not converged:
+        if not trees.is_traced(converged) and not converged:
             message = (
                 "The evidence has no maximum that tuning could find, as when a model fits its data "
                 "exactly. Choose the noise or the prior yourself."
@@ -266,10 +262,6 @@ class Posterior:
         return {k: jnp.where(jnp.isinf(shift_of(prior, k)), 0, x) for k, x in offsets.items()}
 
 
-def _is_known(x: Any) -> bool:
-    return not isinstance(x, jax.core.Tracer)
-
-
 def _penalty(prior: Shift, offsets: dict[str, Array]) -> Array:
     """`dᵀΛd`, over the entries that are not fixed."""
     return total(
@@ -286,9 +278,8 @@ def _logdet(post: Posterior, prior: Shift, scale: Array) -> Array:
 def _log_evidence(
     post: Posterior, prior: Shift, scale: Array, mean: Shift, normalized: bool
 ) -> Array:
-    complexity = (
-        _penalty(prior, post._offsets(mean, prior)) + post._inverse(prior, scale).log_ratio()
-    )
+    penalty = _penalty(prior, post._offsets(mean, prior))
+    complexity = penalty + post._inverse(prior, scale).log_ratio()
     # A flat prior gives no data any probability.
     flat = jnp.array([jnp.any(x == 0) for x in jax.tree.leaves(prior)]).any()
     evidence = jnp.where(flat, -jnp.inf, -scale * post.loss - complexity / 2)
@@ -315,13 +306,10 @@ def _std(post: Posterior, prior: Shift, scale: Array) -> PyTree:
 
 @kernels.jit
 def _covariance(post: Posterior, prior: Shift, scale: Array) -> Array:
-    space, inverse = post.curvature.space, post._inverse(prior, scale)
-
-    def column(index: Array) -> Array:
-        unit = space.unravel(jax.nn.one_hot(index, space.size, dtype=space.dtype))
-        return space.ravel(inverse.root(inverse.whiten({k: unit[k] for k in post.names})))
-
-    return map_products(column, space.size, 64) / scale
+    inverse, space = post._inverse(prior, scale), post.curvature.space
+    return (
+        dense(lambda v: inverse.root(inverse.whiten({k: v[k] for k in post.names})), space) / scale
+    )
 
 
 @kernels.jit

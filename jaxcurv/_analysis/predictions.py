@@ -42,9 +42,8 @@ def _compiled(*static: str) -> Callable:
 
 
 def _source(call: Bundle, batch: Bundle, names: tuple[str, ...]) -> tuple[Array, rows.RowSource]:
-    f, params = call.open()
-    mean = rows.checked_output(f, params, *batch.open())
-    return mean, rows.jacobian_source(f, params, batch.open(), names)
+    mean = rows.checked_output(*call.open(), *batch.open())
+    return mean, rows.jacobian_source(call, batch, names)
 
 
 def check_size(shape: tuple[int, ...]) -> None:
@@ -61,9 +60,8 @@ def each(call: Bundle, batch: Bundle, inverse: Definite, names: tuple[str, ...])
     """With each example's covariance."""
     mean, source = _source(call, batch, names)
     check_size(shape := mean.shape + mean.shape[1:])
-    return Prediction(
-        mean, replicated(type(inverse).quadratic)(inverse, source.rows()).reshape(shape)
-    )
+    covariance = replicated(type(inverse).quadratic)(inverse, source.rows())
+    return Prediction(mean, covariance.reshape(shape))
 
 
 @_compiled()

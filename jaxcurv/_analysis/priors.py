@@ -8,17 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcurv._core import checks, trees
+from jaxcurv._core import trees
 from jaxcurv._matrices.base import Space
 from jaxcurv._matrices.inverses import Shift
 
 _MAX_STEPS = 1000
-
-
-def positive(name: str, value: Any, dtype: Any) -> Array:
-    """`value` as a scalar, or an error about `name` if it is known not to be a positive one."""
-    checks.check(name, value, checks.POSITIVE, optional=False)
-    return jnp.asarray(value, dtype)
 
 
 def read(what: str, tree: Any, space: Space, names: Sequence[str]) -> Shift:
@@ -28,8 +22,7 @@ def read(what: str, tree: Any, space: Space, names: Sequence[str]) -> Shift:
     """
 
     def entry(label: str, value: Any, shape: tuple) -> Array:
-        is_number = trees.is_array(value) or isinstance(value, int | float)
-        if not is_number or isinstance(value, bool) or np.iscomplexobj(value):
+        if not trees.is_number(value) or isinstance(value, bool) or np.iscomplexobj(value):
             raise ValueError(f"{label} is {value!r}. Pass a real number.")
         if np.shape(value) not in ((), shape):
             raise ValueError(

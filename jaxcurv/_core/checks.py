@@ -1,5 +1,6 @@
 """Checks of the options and arrays that users give, made when they give them."""
 
+import importlib
 import math
 import operator
 from collections.abc import Callable
@@ -72,6 +73,17 @@ def choice(name: str, value: Any, known: tuple[str, str]) -> str:
     if not isinstance(value, str) or value.lower() not in known:
         raise ValueError(f'{name}={value!r} is not known. Use "{known[0]}" or "{known[1]}".')
     return value.lower()
+
+
+def optional(module: str, extra: str, user: str, other_remedy: str = "") -> Any:
+    """Imports a `module` that `user` needs, and that the `extra` of jaxcurv installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{user} needs {module.partition('.')[0]}, which is not installed. Run "
+            f"`pip install 'jaxcurv[{extra}]'`{other_remedy}."
+        ) from error
 
 
 def at_step(value: Any, count: Array) -> Any:

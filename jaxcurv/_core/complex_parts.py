@@ -1,6 +1,5 @@
 """A complex parameter as two real ones."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -40,8 +39,7 @@ def join(tree: PyTree) -> PyTree:
     return jax.tree.map(whole, tree, is_leaf=lambda x: isinstance(x, _Parts))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@trees.record
 class OfParts:
     """`f`, for a first argument that is `split`."""
 

@@ -11,17 +11,11 @@ from jax import Array, lax
 from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxcurv._core import compat
+
 # XLA's CPU sums an array of this size by a library call, and a smaller one by two or three kernels.
 LARGE = 4096
 
-# JAX 0.10's CPU compiler has two generators of kernels, and two libraries for convolutions. By
-# default it takes those that need up to twice the time. Later releases have no such options.
-_OPTIONS = {
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_cpu_experimental_ynn_fusion_type": (
-        "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-    ),
-}
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()
 
@@ -33,9 +27,8 @@ def jit(f: Callable | None = None, **options: Any) -> Any:
     """
     if f is None:
         return functools.partial(jit, **options)
-    inner = outer = jax.jit(f, **options)
-    if jax.__version_info__ < (0, 11):
-        outer = jax.jit(f, compiler_options=_OPTIONS, **options)
+    inner = jax.jit(f, **options)
+    outer = jax.jit(f, compiler_options=compat.COMPILER_OPTIONS, **options)
 
     @functools.wraps(f)
     @jax.numpy_dtype_promotion("standard")

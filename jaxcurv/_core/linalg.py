@@ -171,11 +171,12 @@ def sandwich(left: Array, x: Array, right: Array, transpose: bool = False) -> Ar
 
 
 def rotate(rows: Array, basis: Array) -> Array:
-    """The coordinates of rows `(rows, stack, n)` along eigenvectors as `eigh` gives them."""
+    """The coordinates of rows `(..., stack, n)` along eigenvectors as `eigh` gives them."""
+    x = rows.reshape(-1, *rows.shape[-2:])
     if is_blocked(basis):
-        parts = cut(rows, 2, basis.shape[2]), cut(basis, 1, basis.shape[2])
-        return join(einsum("rski,skij->rskj", *parts), 2, rows.shape[2])
-    return rows if basis.ndim == 2 else einsum("rsi,sij->rsj", rows, basis)
+        parts = cut(x, 2, basis.shape[2]), cut(basis, 1, basis.shape[2])
+        return join(einsum("rski,skij->rskj", *parts), 2, x.shape[2]).reshape(rows.shape)
+    return rows if basis.ndim == 2 else einsum("rsi,sij->rsj", x, basis).reshape(rows.shape)
 
 
 def each(f: Callable[[Array], Any], matrices: Array) -> Any:

@@ -25,6 +25,11 @@ def map_in_pieces(f: Callable, xs: Any, numbers: int) -> Any:
         return lax.map(f, xs)
 
 
+def map_alone(f: Callable, xs: Any, numbers: int) -> Any:
+    """The same, for an `f` that takes each item with a leading axis of 1."""
+    return map_in_pieces(lambda x: f(jax.tree.map(lambda y: y[None], x)), xs, numbers)
+
+
 def sum_in_pieces(f: Callable[[Any, int], Array], count: int, numbers: int) -> Array:
     """The sum of `f(start, size)` over pieces of `count` items, which hold `numbers` each."""
     size = min(max(PIECE // numbers, 1), count)

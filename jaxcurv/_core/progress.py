@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
+from jaxcurv._core import checks
+
 T = TypeVar("T")
 
 # The seconds after which work counts as slow.
@@ -19,14 +21,8 @@ def with_progress(
     """
     if not enabled:
         return iterable
-    try:
-        from tqdm.auto import tqdm  # type: ignore[import-untyped]
-    except ImportError as error:
-        raise ImportError(
-            "progress=True needs tqdm, which is not installed. Run "
-            "`pip install 'jaxcurv[progress]'`, or pass progress=False."
-        ) from error
-    return tqdm(iterable, total=total, desc=description)
+    tqdm = checks.optional("tqdm.auto", "progress", "progress=True", ", or pass progress=False")
+    return tqdm.tqdm(iterable, total=total, desc=description)
 
 
 def with_progress_if_slow(

@@ -1,6 +1,7 @@
 """Named axes: what `pmap`, `shard_map` and `vmap` need in order to give one answer."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +60,11 @@ def vary(tree: PyTree, axis_name: AxisName) -> PyTree:
         return tree
     zero = 0 * replica_index(axis_name)
     return jax.tree.map(lambda x: x + jnp.asarray(zero, jnp.result_type(x)), tree)
+
+
+def zeros(axis_name: AxisName, stack: tuple[int, ...], like: Any) -> Array:
+    """The replica's own zeros for a `stack` of arrays with the shape and dtype of `like`."""
+    return vary(jnp.zeros(stack + like.shape, like.dtype), axis_name)
 
 
 def pmean(tree: PyTree, axis_name: AxisName) -> PyTree:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
@@ -37,6 +38,11 @@ def replicated(f: Callable, like: PyTree = None) -> Callable:
         return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
 
     return call
+
+
+def typed_like(x: Array, like: Array) -> Array:
+    """`x` as a tangent or a cotangent of `like`: with its shape, dtype, sharding and replicas."""
+    return jnp.zeros_like(like) + x.astype(like.dtype)
 
 
 def sharded_like(x: Array, type: Any) -> Array:

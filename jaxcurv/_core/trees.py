@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,18 @@ def promoting(f: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(jax.tree.static,))
+def record(cls: type[_R]) -> type[_R]:
+    """Makes `cls` a frozen dataclass and a pytree, whose `jax.tree.static` fields are no leaves."""
+    made = dataclasses.dataclass(cls, frozen=True, eq=False, repr=False)  # type: ignore[call-overload]
+    return jax.tree_util.register_dataclass(made)
+
+
+def is_traced(*trees: PyTree) -> bool:
+    """Whether any leaf has no value yet."""
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
+
+
 def named_leaves(tree: PyTree) -> dict[str, Any]:
     """Maps each leaf's slash-joined path to the leaf, in flattening order."""
     named = {}
@@ -45,6 +57,11 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
 def is_array(leaf: Any) -> bool:
     """Whether `leaf` is an array or stands for one."""
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def is_number(leaf: Any) -> bool:
+    """Whether `leaf` is an array, or a real number of Python's."""
+    return is_array(leaf) or isinstance(leaf, int | float)
 
 
 def is_inexact(leaf: Any) -> bool:
@@ -110,12 +127,10 @@ def select(tree: PyTree, keep: Callable[[Any], bool]) -> tuple[list, Callable[[S
 
 def fill(like: PyTree, values: Sequence[Array]) -> PyTree:
     """Puts `values` at the floating-point leaves of `like`, and zeros at its other arrays."""
-    blank = jax.tree.map(lambda x: jnp.zeros_like(x) if _is_discrete(x) else x, like)
+    blank = jax.tree.map(
+        lambda x: x if is_inexact(x) or not is_number(x) else jnp.zeros_like(x), like
+    )
     return select(blank, is_inexact)[1](values)
-
-
-def _is_discrete(leaf: Any) -> bool:
-    return (is_array(leaf) or isinstance(leaf, int)) and not is_inexact(leaf)
 
 
 def keep_unless(condition: Array, new: PyTree, old: PyTree) -> PyTree:
@@ -123,20 +138,22 @@ def keep_unless(condition: Array, new: PyTree, old: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y).astype(y.dtype), new, old)
 
 
-def matching_leaves(tree: PyTree, shapes: dict[str, tuple], what: str, like: str) -> dict[str, Any]:
-    """Returns the named leaves of `tree`, called `what`, once they prove to have `shapes`."""
-    leaves = named_leaves(tree)
+def check_shapes(leaves: Mapping, shapes: Mapping[str, tuple], cause: str, remedy: str) -> None:
+    """Raises unless `leaves` has these names and `shapes`, with a line for each that differs."""
     faults = [f"{name} is missing" for name in shapes if name not in leaves]
     for name, leaf in leaves.items():
         if name not in shapes:
             faults.append(f"{name} is not expected")
-        elif np.shape(leaf) != shapes[name]:
-            faults.append(f"{name} has shape {np.shape(leaf)}, not {shapes[name]}")
+        elif (shape := tuple(np.shape(leaf))) != shapes[name]:
+            faults.append(f"{name} has shape {shape}, not {shapes[name]}")
     if faults:
-        raise ValueError(
-            f"{what} does not match {like}:{listing(faults)}"
-            f"Pass a pytree with the structure and shapes of {like}."
-        )
+        raise ValueError(f"{cause}:{listing(faults)}{remedy}")
+
+
+def matching_leaves(tree: PyTree, shapes: dict[str, tuple], what: str, like: str) -> dict[str, Any]:
+    """Returns the named leaves of `tree`, called `what`, once they prove to have `shapes`."""
+    remedy = f"Pass a pytree with the structure and shapes of {like}."
+    check_shapes(leaves := named_leaves(tree), shapes, f"{what} does not match {like}", remedy)
     return {name: leaves[name] for name in shapes}
 
 
@@ -165,14 +182,13 @@ class _Static:
         return cls((type(value), value), value)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@record
 class Bundle:
     """A pytree's arrays, with its other leaves (functions, flags) made static, to cross `jit`."""
 
     arrays: list
-    structure: Any = dataclasses.field(metadata={"static": True})
-    others: tuple[_Static | None, ...] = dataclasses.field(metadata={"static": True})
+    structure: Any = jax.tree.static()
+    others: tuple[_Static | None, ...] = jax.tree.static()
 
     @classmethod
     def of(cls, tree: PyTree) -> "Bundle":

@@ -32,7 +32,7 @@ class _Digest:
     def add(self, batch: Bundle) -> None:
         """Takes in the next batch."""
         for index, leaf in enumerate(batch.arrays):
-            if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True):
+            if trees.is_traced(leaf) or not getattr(leaf, "is_fully_addressable", True):
                 continue
             x = np.asarray(jax.random.key_data(leaf) if trees.is_typed_key(leaf) else leaf)
             self.ordered[index] = zlib.crc32(x.tobytes(), self.ordered[index])

@@ -56,7 +56,7 @@ def describe(
     reasons = plan.fallbacks(settings.cap)
     for_kfac = dataclasses.replace(settings, experts=options.get("experts", False), strict=False)
     routed = for_kfac.experts != settings.experts and any(
-        use.tap.route for terms in plan.kronecker.values() for term in terms for use in term
+        use.tap.route for terms in plan.kronecker.values() for use in terms.uses
     )
     kfac_plan = for_kfac.plan(params, args) if routed else plan
     rows = []
@@ -100,7 +100,7 @@ def _kind(plan: Plan, name: str, own: list[Place]) -> str:
     if any(block in plan.transformed for block in own):
         return "Kronecker, approximate"
     if own:
-        uses = [use for block in own for term in plan.kronecker[block] for use in term]
+        uses = [use for block in own for use in plan.kronecker[block].uses]
         return "Kronecker " + " + ".join(sorted({use.tap.kind for use in uses}))
     hosts = [block.name for block in plan.layout.blocks if block.bias and block.bias.name == name]
     if hosts:
@@ -117,7 +117,7 @@ def _notes(plan: Plan, name: str, own: list[Place]) -> list[str]:
         return ["no marked loss depends on it" if name in plan.unused else "no gradient reaches it"]
     if any(block in plan.transformed for block in own):
         return ["its factors are the partial traces of its curvature, from its own gradients"]
-    uses = [use for block in own for term in plan.kronecker[block] for use in term]
+    uses = [use for block in own for use in plan.kronecker[block].uses]
     notes = []
     if any(map(plan.unmatched, own)):
         notes.append(

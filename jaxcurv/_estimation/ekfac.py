@@ -98,20 +98,11 @@ def _eigenvalues(call: Bundle, bases: Statistics, *args: Any, key: Array | None 
 
 def _squares(gradients: Outer, basis: Eigen) -> Array:
     """The examples' gradients of one block, rotated into its eigenbasis, squared and summed."""
-
-    def rotated(gradients: Outer) -> list[Array]:
-        pairs = zip(gradients.factors(), (basis.basis_a, basis.basis_g), strict=True)
-        return [linalg.rotate(x.reshape(-1, *x.shape[3:]), q) for x, q in pairs]
-
-    outer = functools.partial(linalg.einsum, "rsi,rso->sio")
     if gradients.rows == 1:
-        return outer(*(x**2 for x in rotated(gradients)))
+        a, g = (x[:, 0, 0] ** 2 for x in basis.sides(gradients))
+        return linalg.einsum("rsi,rso->sio", a, g)
 
     def square(example: Array) -> Array:
-        own = jax.tree.map(lambda x: x[example][None], gradients)
-        # Few rows are cheaper to rotate than their gradient; many are not.
-        if own.rows < min(own.shape[1:]):
-            return outer(*rotated(own)) ** 2
-        return basis.rotate(own.matrices()[0, 0]) ** 2
+        return basis.coordinates(jax.tree.map(lambda x: x[example][None], gradients))[0] ** 2
 
     return sum_over(gradients.examples, square)

@@ -15,7 +15,6 @@ from jaxcurv._matrices import health
 from jaxcurv._matrices.base import Space
 from jaxcurv._matrices.factors import Factors
 from jaxcurv._tracing import derivatives
-from jaxcurv._tracing.model import check_total
 
 
 class Estimate(NamedTuple):
@@ -95,21 +94,8 @@ def fisher_estimator(
     w      b     5×5 ⊗ 3×3  140 B
     Factors: 140 B
     """
-    options = Options(
-        loss_fn,
-        mode,
-        has_aux,
-        axis_name,
-        sharing,
-        rows,
-        num_samples,
-        wrt,
-        allow_unused,
-        strict,
-        max_factor_size,
-        block_size,
-        fallback,
-    )
+    shared = loss_fn, mode, has_aux, axis_name, sharing, rows, num_samples, wrt, allow_unused
+    options = Options(*shared, strict, max_factor_size, block_size, fallback)
 
     @trees.jit_arrays
     def compute(params: PyTree, args: tuple, key: Array | None) -> tuple[Estimate, Any]:
@@ -117,13 +103,10 @@ def fisher_estimator(
         return result, health.finite(result.factors.blocks)
 
     def estimate(params: PyTree, *args: Any, key: Array | None = None) -> Estimate:
-        (loss, aux, grads, factors, stats), finite = compute(
-            as_arrays(params), args, key if options.kind.random else None
-        )
-        health.check_blocks(factors.blocks, finite)
-        return Estimate(
-            loss, aux, trees.fill(params, grads), factors, stats and trees.fill(params, stats)
-        )
+        out, finite = compute(as_arrays(params), args, key if options.kind.random else None)
+        health.check_blocks(out.factors.blocks, finite)
+        stats = out.params_stats and trees.fill(params, out.params_stats)
+        return out._replace(grads=trees.fill(params, out.grads), params_stats=stats)
 
     return estimate
 
@@ -138,7 +121,7 @@ def estimate_batch(
     floats, with_floats = trees.select(params, trees.is_inexact)
 
     def total(floats: list[Array]) -> tuple[Array, Any]:
-        return check_total(options.loss_fn(with_floats(floats), *args), options.has_aux)
+        return options.total(with_floats(floats), args)
 
     reversible = derivatives.with_reverse_mode(total) if plan.model.forward_only else total
     (loss, aux), grads = jax.value_and_grad(reversible, has_aux=True)(floats)

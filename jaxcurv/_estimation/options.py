@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 
 from jaxcurv._core import checks, replicas, trees
 from jaxcurv._core.linalg import Cap
@@ -14,7 +15,7 @@ from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
 from jaxcurv._layers.lengths import find_spans
 from jaxcurv._layers.plan import Plan
-from jaxcurv._tracing.model import real_params, trace
+from jaxcurv._tracing.model import check_total, real_params, trace
 
 MAX_FACTOR_SIZE = 4097
 
@@ -89,6 +90,10 @@ class Options:
 
     def __call__(self, params: PyTree, *args: Any) -> Any:
         return self.loss_fn(params, *args)
+
+    def total(self, params: PyTree, args: Sequence) -> tuple[Array, Any]:
+        """The loss and its `aux`, checked."""
+        return check_total(self.loss_fn(params, *args), self.has_aux)
 
     @property
     def cap(self) -> Cap:

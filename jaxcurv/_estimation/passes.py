@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxcurv._core import linalg, replicas
 from jaxcurv._core.pieces import total
-from jaxcurv._core.sharding import replicated
+from jaxcurv._core.sharding import replicated, typed_like
 from jaxcurv._core.shards import Shards, divided
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
@@ -73,26 +73,19 @@ class Passes:
         keep_all = options.rows == "all"
         self.tapped = Tapped(plan, options.cap, keep_all, by_example or pooled, pooled, shards)
 
-        def zeros(shape: tuple, dtype: Any) -> Array:
-            return replicas.vary(jnp.zeros(shape, dtype), axis_name)
-
         def forward(params: dict, sinks: list) -> tuple[list, list]:
             return model.outputs(params, self.tapped, zip(self.tapped.stacked, sinks, strict=True))
 
-        self.weights = model.weights(zeros)
+        self.weights = model.weights(axis_name)
         self.outputs, self._pullback, self.targets = jax.vjp(
-            forward, model.param_values, self.tapped.sinks(zeros), has_aux=True
+            forward, model.param_values, self.tapped.sinks(axis_name), has_aux=True
         )
         if has_custom_vjp(model.program.ops):
             # A backward rule may record its cotangents in a mutable array of the user's.
             self._pullback = rerun(self._pullback)
+        marked = model.marks, self.outputs, self.targets
         self.directions = modes.directions(
-            self.mode,
-            model.marks,
-            self.outputs,
-            self.targets,
-            key,
-            replicas.replica_index(axis_name),
+            self.mode, *marked, key, replicas.replica_index(axis_name)
         )
 
     @property
@@ -102,8 +95,7 @@ class Passes:
 
     def pull_back(self, seeds: list[Array]) -> tuple[dict[str, Array], dict]:
         """The cotangents of the parameters, and of each use's sink."""
-        pairs = zip(seeds, self.outputs, strict=True)
-        params, sinks = self._pullback([jnp.zeros_like(y) + x.astype(y.dtype) for x, y in pairs])
+        params, sinks = self._pullback(list(map(typed_like, seeds, self.outputs)))
         return params, dict(zip(self.tapped.stacked, sinks, strict=True))
 
     def per_example(self, values: Callable[[int, Array], Array], seeds: list[Array]) -> list[Array]:
@@ -211,6 +203,16 @@ class Passes:
 
         return jax.tree.map(regroup, by_step(use, rows))
 
+    def by_entry(self, name: str, sinks: dict, then: Callable | None = None) -> Array:
+        """The examples' gradients of an elementwise parameter, or `then` of them, flattened."""
+        node, uses = self.plan.model.params[name], self.plan.elementwise[name]
+
+        def add(caught: list[Array]) -> Array:
+            rows = sum(use.scatter(x, node.size) for use, x in zip(uses, caught, strict=True))
+            return then(rows) if then else jnp.reshape(rows, (-1, *node.shape))
+
+        return replicated(add)([sinks[use].astype(self.plan.dtype(name)) for use in uses])
+
     def diagonals(self, seeds: list[Array], params: dict[str, Array], sinks: dict) -> Statistics:
         """One pass's share of each block without taps: the examples' gradients, squared."""
         diagonals, probed = {}, [k for k in self.plan.probed if k in self.plan.layout.diagonals]
@@ -223,15 +225,9 @@ class Passes:
             )
         parts = self._apart(seeds)
         every = [sinks] if len(parts) == 1 else [self.pull_back(x)[1] for x in parts]
-        for name, uses in self.plan.elementwise.items():
-            node = self.plan.model.params[name]
-
-            def squares(caught: list[Array], uses: list = uses, size: int = node.size) -> Array:
-                pairs = zip(uses, caught, strict=True)
-                return jnp.sum(sum(use.scatter(x, size) for use, x in pairs) ** 2, 0)
-
-            caught = [[own[use].astype(self.tapped.dtype(name)) for use in uses] for own in every]
-            diagonals[name] = total(map(replicated(squares), caught)).reshape(node.shape)
+        for name in self.plan.elementwise:
+            squares = total(self.by_entry(name, x, lambda y: jnp.sum(y**2, 0)) for x in every)
+            diagonals[name] = squares.reshape(self.plan.model.params[name].shape)
         stored: dict[str, Any] = {name: Diagonal(x).store() for name, x in diagonals.items()}
         if places := self.plan.transformed:
 
@@ -255,7 +251,7 @@ class Passes:
     def _total(self, params: dict[str, Array], names: Collection[str], square: Callable) -> PyTree:
         """`square` of the gradient's sum over replicas, which is what one device would give."""
         axis_name = self.options.axis_name
-        mean = replicas.pmean({k: params[k].astype(self.tapped.dtype(k)) for k in names}, axis_name)
+        mean = replicas.pmean({k: params[k].astype(self.plan.dtype(k)) for k in names}, axis_name)
         return jax.tree.map(
             lambda x: replicas.replica_count(axis_name) * x, replicated(square)(mean)
         )
@@ -302,13 +298,10 @@ def by_step(use: Linear, rows: Rows) -> Rows:
 
 def outline(options: Options, plan: Plan) -> Statistics:
     """The shapes and dtypes of the statistics, without tracing a backward pass."""
-
-    def dtype(name: str) -> jnp.dtype:
-        return linalg.statistics_dtype(plan.model.params[name].aval.dtype)
+    cap, dtype = options.cap, plan.dtype
 
     def term(uses: list[Linear]) -> Sums:
         region, lookup = uses[0].region, all(use.tap.lookup for use in uses)
-        cap = options.cap
         return summary_outline(uses[0].tap, cap, lookup, region.shape[0], dtype(region.name))
 
     blocks = {

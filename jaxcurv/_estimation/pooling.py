@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcurv._core import kernels, linalg
+from jaxcurv._core import kernels, linalg, trees
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation.streaming import Read, stream
 from jaxcurv._matrices import sums
@@ -59,10 +59,8 @@ def _tally(old: _Tally | None, found: Count, index: Any, batch: Bundle) -> tuple
     joins = lengths == old.lengths
     weight = found.count * jnp.where(joins, 1, old.within / within)
     fixed = [index * found.is_sum, index * (1 - found.is_mean), found.ratios, weight, found.size]
-    values, counts = (
-        jnp.array(fixed, float),
-        (weight != 0) & jnp.array([1, 1, 1, joins, joins], bool),
-    )
+    values = jnp.array(fixed, float)
+    counts = (weight != 0) & jnp.array([1, 1, 1, joins, joins], bool)
     least, most = (
         jnp.where(first, values, jnp.where(counts, f(x, values), x))
         for f, x in [(jnp.minimum, old.least), (jnp.maximum, old.most)]
@@ -103,11 +101,17 @@ def _weigh(result: PyTree, weights: list[Array | None]) -> PyTree:
 
 
 @kernels.jit(static_argnums=0)
-def _add(counter: Counter, call: Bundle, key: Any, total: Any, index: Any, batch: Bundle) -> tuple:
-    """`total` plus this batch's weighted result, and the tallies."""
+def _term(counter: Counter, call: Bundle, key: Any, index: Any, batch: Bundle) -> tuple:
+    """One batch's result and its counts, traced once for the first total and for the first sum."""
     (f, args), options = call.open(), {} if key is None else {"key": jax.random.fold_in(key, index)}
     counts = counter(batch, Bundle.of((f, args, options)))
-    result = jax.tree.map(jnp.asarray, f(*args, *batch.open(), **options))
+    return jax.tree.map(jnp.asarray, f(*args, *batch.open(), **options)), counts
+
+
+@kernels.jit(static_argnums=0)
+def _add(counter: Counter, call: Bundle, key: Any, total: Any, index: Any, batch: Bundle) -> tuple:
+    """`total` plus this batch's weighted result, and the tallies."""
+    result, counts = _term(counter, call, key, jnp.int32(index), batch)
     shapes = [
         [x.shape for x in jax.tree.leaves(y)] for y in (result, total[0] if total else result)
     ]
@@ -163,11 +167,11 @@ def pool(
         if counter is None:
             return total[0]
         result, faults = _finish(*total)
-    if isinstance(faults, jax.core.Tracer):
+    if trees.is_traced(faults):
         sound = jax.pure_callback(_check, np.array(True), faults, vmap_method="sequential")
         return jax.tree.map(lambda x: jnp.where(sound, x, jnp.nan), result)
     _check(np.asarray(faults))
-    counts = [x.count for x in total[1] if x and not isinstance(x.count, jax.core.Tracer)]
+    counts = [x.count for x in total[1] if x and not trees.is_traced(x.count)]
     if not all(np.asarray(x) > 0 for x in counts):
         raise ValueError(
             f"The batches' sizes add up to {min(counts)}. Check batches and batch_size."

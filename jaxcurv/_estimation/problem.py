@@ -1,6 +1,5 @@
 """A function, its parameters and its data: the one way to read a batch or a `Dataset`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcurv._core import trees
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation import pooling
 from jaxcurv._estimation.batches import Batches
@@ -19,11 +19,8 @@ from jaxcurv._estimation.options import selection
 from jaxcurv._matrices.base import Space
 from jaxcurv._tracing.counts import Count, Means
 
-_STATIC = {"static": True}
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@trees.record
 class Problem:
     """`f(params, *batch)`, on one batch or on many. Its methods take functions of `call`.
 
@@ -36,9 +33,9 @@ class Problem:
 
     call: Bundle
     batch: Bundle | None
-    batches: Batches | None = dataclasses.field(metadata=_STATIC)
-    selected: tuple[str, ...] = dataclasses.field(metadata=_STATIC)
-    space: Space = dataclasses.field(metadata=_STATIC)
+    batches: Batches | None = jax.tree.static()
+    selected: tuple[str, ...] = jax.tree.static()
+    space: Space = jax.tree.static()
 
     @classmethod
     def of(
@@ -167,7 +164,7 @@ def join(parts: list[PyTree], axis: int = 0) -> PyTree:
                 "join along the examples' axis. Pad the batches to one length, or return one value "
                 "an example."
             )
-        if any(isinstance(x, jax.core.Tracer) for x in arrays):
+        if trees.is_traced(arrays):
             return jnp.concatenate(arrays, axis)
         # JAX would compile a program for each number of parts.
         return jnp.asarray(np.concatenate(arrays, axis))

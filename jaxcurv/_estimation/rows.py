@@ -20,9 +20,9 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxcurv._core import linalg, trees
-from jaxcurv._core.pieces import map_in_pieces, total
-from jaxcurv._core.sharding import replicated
-from jaxcurv._core.trees import PyTree
+from jaxcurv._core.pieces import map_in_pieces
+from jaxcurv._core.sharding import replicated, typed_like
+from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation import modes
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import Passes
@@ -40,14 +40,13 @@ from jaxcurv.losses import l2_loss
 
 def sides(passes: Passes, terms: Terms, sinks: dict) -> tuple[list[Array], list[Array]]:
     """What one pass left in a block's taps: each use's `a` and `g`, by example."""
-    uses = terms.direct + terms.transposed
+    uses = terms.uses
 
     def read(caught: list) -> tuple[list[Array], list[Array]]:
         rows = [passes.by_example(use, x) for use, x in zip(uses, caught, strict=True)]
         pairs = zip(uses, rows, strict=True)
-        return [indices(x)[..., None] if use.tap.lookup else x.a for use, x in pairs], [
-            x.g for x in rows
-        ]
+        inputs = [indices(x)[..., None] if use.tap.lookup else x.a for use, x in pairs]
+        return inputs, [x.g for x in rows]
 
     return replicated(read)([sinks[use.tap] for use in uses])
 
@@ -57,7 +56,7 @@ def as_outer(place: Place, terms: Terms, inputs: list[Array], cotangents: list[A
     stack, width, outputs = place.weight.shape
     width += place.bias is not None
     pairs = []
-    for use, a, g in zip(terms.direct + terms.transposed, inputs, cotangents, strict=True):
+    for use, a, g in zip(terms.uses, inputs, cotangents, strict=True):
         left, right = (g, a) if use in terms.transposed else (a, g)
         if left is g or not use.tap.lookup:
             left = jnp.pad(left, [*[(0, 0)] * 4, (0, width - left.shape[-1])])
@@ -79,7 +78,7 @@ def exact_plan(model: Model, names: Collection[str]) -> Plan:
     faulty = {
         place.weight.name
         for place, terms in plan.kronecker.items()
-        if not all(map(is_exact, terms.direct + terms.transposed))
+        if not all(map(is_exact, terms.uses))
     }
     # A parameter is in blocks with all of its entries, or else with none.
     for _ in plan.kronecker:
@@ -155,7 +154,7 @@ class RowSource:
         (y,), (targets,) = self.passes.outputs, self.passes.targets
         y = y.astype(linalg.statistics_dtype(y.dtype))
         root = getattr(mark.loss, mode.needs)(y, *targets)
-        return self.by_example(jax.vjp(root, y)[1](jnp.zeros_like(y) + tangent.astype(y.dtype))[0])
+        return self.by_example(jax.vjp(root, y)[1](typed_like(tangent, y))[0])
 
     def by_example(self, x: Array) -> Array:
         """`√w · x` for an array like the outputs, as `(examples, passes)` of an exact mode."""
@@ -191,11 +190,8 @@ class RowSource:
             dense[name] = dense.get(name, 0) + part
         if not outers and not dense:
             name, shape = min(shapes, key=lambda x: math.prod(x[1]))
-            dense[name] = jnp.zeros((self.mark.examples, len(which), *shape), self._dtype(name))
+            dense[name] = jnp.zeros((self.mark.examples, len(which), *shape), self.plan.dtype(name))
         return Gradients(tuple(outers.values()), dense, tuple(outers), shapes)
-
-    def _dtype(self, name: str) -> jnp.dtype:
-        return linalg.statistics_dtype(self.model.params[name].aval.dtype)
 
     @property
     def footprint(self) -> int:
@@ -207,7 +203,7 @@ class RowSource:
     @property
     def held(self) -> int:
         """About how many numbers `rows()` gives."""
-        taps = [x.tap for terms in self.plan.kronecker.values() for term in terms for x in term]
+        taps = [x.tap for terms in self.plan.kronecker.values() for x in terms.uses]
         sizes = [math.prod(lengths(tap.op.scans)) * tap.op.outputs[0].size for tap in taps]
         dense = sum(math.prod(self.shapes[name]) for name in (*self.slow, *self.plan.elementwise))
         return self.count * (sum(sizes) + self.mark.examples * dense)
@@ -216,16 +212,7 @@ class RowSource:
         """One pass's inputs and cotangents of each block, and its rows of the other parameters."""
         sinks = self.passes.pull_back([self.seed(index)])[1]
         blocks = [sides(self.passes, terms, sinks) for terms in self.plan.kronecker.values()]
-        dense = {}
-        for name, uses in self.plan.elementwise.items():
-
-            def add(caught: list, uses: list = uses, shape: tuple = self.shapes[name]) -> Array:
-                pairs = zip(uses, caught, strict=True)
-                return total(use.scatter(x, math.prod(shape)) for use, x in pairs).reshape(
-                    -1, *shape
-                )
-
-            dense[name] = replicated(add)([sinks[use].astype(self._dtype(name)) for use in uses])
+        dense = {name: self.passes.by_entry(name, sinks) for name in self.plan.elementwise}
         return [a for a, _ in blocks], ([g for _, g in blocks], dense)
 
     def linearized(self, names: Collection[str]) -> derivatives.Linearized:
@@ -234,7 +221,7 @@ class RowSource:
         found = derivatives.linearize(lambda x: (self.model.outputs(x)[0][0], None), x)
 
         def push(v: dict[str, Array]) -> Array:
-            return found.push({k: jnp.zeros_like(y) + v[k].astype(y.dtype) for k, y in x.items()})
+            return found.push({k: typed_like(v[k], y) for k, y in x.items()})
 
         return found._replace(push=push)
 
@@ -243,7 +230,7 @@ class RowSource:
         mark, size = self.mark, (self.mark.examples, len(which))
         check_size(size, {name: self.shapes[name] for name in self.slow})
         flat, unravel = ravel_pytree(
-            {k: jnp.zeros(self.shapes[k], self._dtype(k)) for k in self.slow}
+            {k: jnp.zeros(self.shapes[k], self.plan.dtype(k)) for k in self.slow}
         )
         backward = math.prod(size) <= len(flat)
         push = None if backward else self.linearized(self.slow).push
@@ -265,7 +252,7 @@ class RowSource:
                 lambda x: jax.vmap(unravel, 1)(x.reshape(len(flat), -1).astype(flat.dtype))
             )(found)
         return {
-            k: y.reshape(size + self.shapes[k]).astype(self._dtype(k)) for k, y in found.items()
+            k: y.reshape(size + self.shapes[k]).astype(self.plan.dtype(k)) for k, y in found.items()
         }
 
 
@@ -286,11 +273,12 @@ def checked_output(f: Callable, params: PyTree, *args: Any) -> Array:
     return out
 
 
-def jacobian_source(f: Callable, params: PyTree, args: tuple, names: Collection[str]) -> RowSource:
+def jacobian_source(call: Bundle, batch: Bundle, names: Collection[str]) -> RowSource:
     """The source whose rows are those of `f`'s Jacobian; pass `i` is output `i` of each example."""
+    f, params = call.open()
 
     def loss_fn(params: PyTree, *args: Any) -> Array:
         return l2_loss(checked_output(f, params, *args)).sum()
 
-    model = trace(loss_fn, params, args, has_aux=False)
+    model = trace(loss_fn, params, batch.open(), has_aux=False)
     return RowSource(Options(loss_fn, "exact_GGN"), model, model.marks[0], names)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcurv._core import linalg
+from jaxcurv._core import linalg, replicas
 from jaxcurv._core.sharding import explicit_mesh, replicated, sharded_like
 from jaxcurv._core.shards import Shards, divided
 from jaxcurv._layers import conv, experts
@@ -102,11 +102,11 @@ class Tapped(Evaluator):
         self.additions: dict[Op, list[Elementwise]] = defaultdict(list)
         stacked: dict[Tap | Elementwise, tuple[Op, ...]] = {}
         for block, terms in plan.kronecker.items():
-            for tap in (use.tap for use in terms.direct + terms.transposed):
+            for tap in (use.tap for use in terms.uses):
                 if tap not in stacked:
                     self.taps[tap.op].append(tap)
                     stacked[tap] = tap.op.scans if self.hands_over_rows(tap) else tap.scans
-                    self.dtypes[tap] = self.dtype(block.weight.name)
+                    self.dtypes[tap] = plan.dtype(block.weight.name)
         for name, uses in plan.elementwise.items():
             for use in uses:
                 self.additions[use.op].append(use)
@@ -115,10 +115,6 @@ class Tapped(Evaluator):
         self.stacked = stacked
         inside = needed(node for op in plan.uses.entered for node in op.bodies[0].outputs)
         super().__init__(plan.model.live | inside, stacked)
-
-    def dtype(self, name: str) -> jnp.dtype:
-        """The dtype of a parameter's statistics."""
-        return linalg.statistics_dtype(self.plan.model.params[name].aval.dtype)
 
     def hands_over_rows(self, tap: Tap) -> bool:
         """Whether the sink receives the rows themselves, instead of their sums."""
@@ -139,13 +135,14 @@ class Tapped(Evaluator):
         pools = self.pooled and conv.can_pool(tap, self.flow.place(tap.op))
         return functools.partial(conv.pool, tap) if pools else None
 
-    def sinks(self, zeros: Callable[[tuple, Any], Array]) -> list:
+    def sinks(self, axis_name: replicas.AxisName) -> list:
         """The zeros of each use, in the order of `stacked`."""
         sinks = []
         for use, scans in self.stacked.items():
             outline = self._outline(use)
-            stack = lengths(scans)
-            sink = jax.tree.map(lambda x, s=stack: zeros(s + x.shape, x.dtype), outline)
+            sink = jax.tree.map(
+                functools.partial(replicas.zeros, axis_name, lengths(scans)), outline
+            )
             sinks.append(shards.stacked(sink, outline) if (shards := self._shards(use)) else sink)
         return sinks
 

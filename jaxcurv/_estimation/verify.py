@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._core import linalg, replicas, trees
-from jaxcurv._core.sharding import replicated
+from jaxcurv._core.sharding import replicated, typed_like
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
 from jaxcurv._estimation.estimator import as_arrays, own_params
@@ -30,7 +30,6 @@ from jaxcurv._layers.linear import Linear, Rows, indices
 from jaxcurv._layers.plan import Plan
 from jaxcurv._tracing.evaluate import rerun
 from jaxcurv._tracing.graph import walk
-from jaxcurv._tracing.model import check_total
 
 _GRAPH = "the traced graph's gradient is not that of loss_fn"
 _TOTAL = "its block does not rebuild the gradient"
@@ -47,9 +46,8 @@ def _outer_sum(passes: Passes, use: Linear, rows: Rows, c: Array) -> tuple[Array
     rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), rows)
     squares = jnp.sum(rows.g**2, -1)
     if not use.tap.lookup:
-        return linalg.einsum("rsi,rso->sio", rows.a, rows.g), jnp.sum(
-            jnp.sum(rows.a**2, -1) * squares
-        )
+        size = jnp.sum(jnp.sum(rows.a**2, -1) * squares)
+        return linalg.einsum("rsi,rso->sio", rows.a, rows.g), size
     _, stack, outputs = rows.g.shape
     table = jnp.zeros_like(rows.g, shape=(stack, use.tap.width, outputs))
     return table.at[jnp.arange(stack)[None], indices(rows)].add(rows.g), squares.sum()
@@ -62,11 +60,11 @@ def rebuild(passes: Passes, caught: list, c: Array) -> tuple[dict[str, Array], d
     """
     plan, sinks = passes.plan, dict(zip(passes.tapped.stacked, caught, strict=True))
     names = [name for name in plan.names if name not in plan.probed]
-    gradients = {k: jnp.zeros(plan.model.params[k].shape, passes.tapped.dtype(k)) for k in names}
+    gradients = {k: jnp.zeros(plan.model.params[k].shape, plan.dtype(k)) for k in names}
     sizes = {name: jnp.zeros((), x.dtype) for name, x in gradients.items()}
     for place, terms in plan.kronecker.items():
         total = place.take(gradients)
-        for use in terms.direct + terms.transposed:
+        for use in terms.uses:
             part, size = _outer_sum(passes, use, sinks[use.tap], c)
             part = part.mT if use in terms.transposed else part
             total += jnp.pad(part, [(0, 0), (0, total.shape[1] - part.shape[1]), (0, 0)])
@@ -89,25 +87,13 @@ def kept_apart(plan: Plan) -> list[str]:
 
 def _comparisons(options: Options, plan: Plan, params: PyTree, args: tuple) -> Iterator[tuple]:
     """What is compared, the gradients found and expected, and the sizes of their terms."""
-    model, with_floats = plan.model, trees.select(params, trees.is_inexact)[1]
-
-    def total(floats: dict[str, Array]) -> Array:
-        result = options.loss_fn(with_floats([floats[name] for name in model.params]), *args)
-        return check_total(result, options.has_aux)[0]
-
-    yield (
-        _GRAPH,
-        jax.grad(model.total)(model.param_values),
-        jax.grad(rerun(total))(model.param_values),
-        {},
-    )
+    model, total = plan.model, rerun(lambda x: options.total(trees.with_leaves(params, x), args)[0])
+    yield _GRAPH, jax.grad(model.total)(model.param_values), jax.grad(total)(model.param_values), {}
     passes = Passes(options, plan, None, by_example=True)
     outputs, plain = jax.vjp(lambda x: model.outputs(x)[0], model.param_values)
 
     def expected(seeds: list[Array]) -> dict[str, Array]:
-        return plain(
-            [jnp.zeros_like(y) + x.astype(y.dtype) for x, y in zip(seeds, outputs, strict=True)]
-        )[0]
+        return plain(list(map(typed_like, seeds, outputs)))[0]
 
     keys = iter(jax.random.split(jax.random.key(0), 1 + len(outputs)))
     c = jax.random.normal(next(keys), (plan.examples,))

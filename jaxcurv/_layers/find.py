@@ -4,6 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
 
+from jaxcurv._core import compat
 from jaxcurv._layers import experts
 from jaxcurv._layers.conv import convolution
 from jaxcurv._layers.dense import dense
@@ -11,7 +12,7 @@ from jaxcurv._layers.elementwise import Elementwise, join
 from jaxcurv._layers.embedding import embedding, positions
 from jaxcurv._layers.guards import Guards
 from jaxcurv._layers.linear import Linear, Unsupported
-from jaxcurv._tracing import compat, derivatives, rules, views
+from jaxcurv._tracing import derivatives, rules, views
 from jaxcurv._tracing.example_axis import SINGLE, Flow
 from jaxcurv._tracing.graph import Node, Op, has_derivative, needed, walk
 from jaxcurv._tracing.model import Model

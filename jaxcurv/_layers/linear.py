@@ -175,11 +175,9 @@ def widen(use: Linear, region: Region) -> Linear:
     if found is None or use.tap.route or (use.tap.lookup and found[1][-1] >= len(found[1])):
         return use
     picks, inputs, outputs = (np.full(n, -1) for n in region.shape)
-    picks[found[0]], inputs[found[1]], outputs[found[2]] = (
-        use.picks,
-        use.tap.inputs,
-        use.tap.outputs,
-    )
+    picks[found[0]] = use.picks
+    inputs[found[1]] = use.tap.inputs
+    outputs[found[2]] = use.tap.outputs
     tap = dataclasses.replace(
         use.tap, inputs=tuple(inputs.tolist()), outputs=tuple(outputs.tolist())
     )

@@ -3,10 +3,10 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxcurv._core import trees
-from jaxcurv._core.linalg import Cap
+from jaxcurv._core.linalg import Cap, statistics_dtype
 from jaxcurv._layers import transformed
 from jaxcurv._layers.elementwise import Elementwise
 from jaxcurv._layers.find import Uses
@@ -28,6 +28,10 @@ class Terms(NamedTuple):
 
     direct: list[Linear]
     transposed: list[Linear]
+
+    @property
+    def uses(self) -> list[Linear]:
+        return self.direct + self.transposed
 
 
 def _transposed(region: Region) -> tuple:
@@ -188,7 +192,7 @@ class Plan:
         """Why each parameter gets less than its full block, when no factor may exceed `cap`."""
         reasons = dict(self.reasons)
         for block, terms in self.kronecker.items():
-            taps = [use.tap for use in terms.direct + terms.transposed]
+            taps = [use.tap for use in terms.uses]
             size = max(max(len(tap.outputs), 0 if tap.lookup else tap.width) for tap in taps)
             if size > cap.size and not cap.blocked:
                 limit = f"max_factor_size={cap.size}"
@@ -196,13 +200,17 @@ class Plan:
                 reasons[block.weight.name] = reason
         return reasons
 
+    def dtype(self, name: str) -> Any:
+        """That of a parameter's statistics."""
+        return statistics_dtype(self.model.params[name].aval.dtype)
+
     def spreads(self, op: Op) -> bool:
         """Whether the examples share this linear map's result, and each can be given a copy."""
         return self.uses.flow.place(op) is None and self.uses.flow.separable(op.outputs[0])
 
     def unmatched(self, block: Place) -> bool:
         """Whether a block has rows that may belong to several examples at once."""
-        return any(self.row_examples(use) is None for term in self.kronecker[block] for use in term)
+        return any(self.row_examples(use) is None for use in self.kronecker[block].uses)
 
     def reducible(self, uses: list[Linear]) -> bool:
         """Whether the rows of these uses can be grouped by example, as `sharing="reduce"` needs."""

@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxcurv._core import kernels, linalg, trees
 from jaxcurv._core.pieces import PIECE, map_in_pieces
 from jaxcurv._core.trees import PyTree, promoting
+from jaxcurv._matrices import health
 from jaxcurv._matrices.inverses import Inverse, Shift
 
 MAX_DENSE_SIZE = 16_384
@@ -36,10 +38,10 @@ class Space:
 
     @classmethod
     def of(cls, params: PyTree) -> "Space":
-        def dtype(x: Any) -> Any:
-            return jnp.result_type(x) if trees.is_array(x) or isinstance(x, int | float) else None
-
-        leaves = [(name, np.shape(x), dtype(x)) for name, x in trees.named_leaves(params).items()]
+        named = trees.named_leaves(params).items()
+        leaves = [
+            (k, np.shape(x), jnp.result_type(x) if trees.is_number(x) else None) for k, x in named
+        ]
         return cls(jax.tree.structure(params), tuple(leaves))
 
     @property
@@ -177,6 +179,26 @@ class Matrix(abc.ABC):
         return _dense(self)
 
 
+class Solvable(Matrix):
+    """A positive semi-definite matrix whose `inverse` is `Definite`, and needs no iteration."""
+
+    def solve(self, v: PyTree, damping: ArrayLike) -> PyTree:
+        """The `x` with `self @ x + damping * x == v`."""
+        return self._checked(self._solve, v, damping)
+
+    def _solve(self, v: dict[str, Array], damping: ArrayLike) -> dict[str, Array]:
+        names = tuple(self.covered)
+        solved = self.inverse(jnp.asarray(damping), names).solve({k: v[k][None] for k in names})
+        return {k: solved[k][0] if k in solved else x / damping for k, x in v.items()}
+
+    def _checked(self, solve: Callable, v: PyTree, damping: Any) -> PyTree:
+        """`solve(v, damping)` for a `v` as users give it, with a warning if it is not finite."""
+        check_damping(damping)
+        solution = solve(leaves := self.space.read(v), damping * 1.0)
+        health.warn(health.about_solution(solution, leaves, getattr(self, "blocks", {})))
+        return self.space.write(solution, v)
+
+
 def iterating(f: Callable, *static: str) -> Callable:
     """`jax.jit(f)`, for a loop over products with the matrix that is its first argument.
 
@@ -202,9 +224,8 @@ def map_products(f: Callable[[Array], Any], count: int, at_once: int) -> Any:
     return jax.tree.map(lambda x: x[:count], map_in_pieces(f, indices, PIECE // group))
 
 
-@iterating
-def _dense(matrix: Matrix) -> Array:
-    space, product = matrix.space, matrix.prepare()
+def dense(product: Product, space: Space) -> Array:
+    """The matrix that has this `product`, in the order of `ravel_pytree`."""
 
     def column(index: Array) -> Array:
         unit = jax.nn.one_hot(index, space.size, dtype=space.dtype)
@@ -213,15 +234,17 @@ def _dense(matrix: Matrix) -> Array:
     return map_products(column, space.size, 64).T
 
 
+_dense = iterating(lambda matrix: dense(matrix.prepare(), matrix.space))
+
+
 def check_damping(damping: Any) -> None:
     """Raises if `damping` is not a scalar, or is known now and negative."""
-    known = not isinstance(damping, jax.core.Tracer)
+    known = not trees.is_traced(damping)
     if damping is None or np.shape(damping) or (known and not damping >= 0):
         raise ValueError(f"damping={damping!r} is out of range. Pass one number, zero or more.")
 
 
 def check_scalar(scalar: Any) -> None:
     """Raises unless a matrix can be scaled by `scalar`."""
-    is_number = trees.is_array(scalar) or isinstance(scalar, int | float)
-    if not is_number or np.shape(scalar) or jnp.iscomplexobj(scalar):
+    if not trees.is_number(scalar) or np.shape(scalar) or jnp.iscomplexobj(scalar):
         raise TypeError("* scales an operator by one real number. For a product, use op @ v.")

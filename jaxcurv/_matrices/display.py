@@ -42,9 +42,14 @@ class Table:
         )
 
 
+def nbytes(arrays: Iterable[Any]) -> int:
+    """The size of these arrays or outlines."""
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
+
+
 def memory(arrays: Iterable[Any]) -> str:
     """The size of these arrays, in a unit that suits it."""
-    size = float(sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays))
+    size = float(nbytes(arrays))
     for unit in ("B", "KiB", "MiB"):
         if size < 1024:
             return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"

@@ -1,6 +1,5 @@
 """Block-diagonal curvature, as Kronecker factors or in their eigenbases, and its algebra."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Collection
 from typing import Any
@@ -12,21 +11,21 @@ from jax.typing import ArrayLike
 
 from jaxcurv._core import kernels, trees
 from jaxcurv._core.trees import PyTree
-from jaxcurv._matrices import blocks, health
-from jaxcurv._matrices.base import Matrix, Space, check_damping, check_scalar
+from jaxcurv._matrices import blocks
+from jaxcurv._matrices.base import Solvable, Space, check_damping, check_scalar
 from jaxcurv._matrices.blocks import Block, Kronecker
-from jaxcurv._matrices.display import Table, block_table
+from jaxcurv._matrices.display import block_table
 from jaxcurv._matrices.inverses import Shift
 from jaxcurv._matrices.inverses.blockwise import Blockwise
 from jaxcurv._matrices.layout import Layout
 from jaxcurv._matrices.sums import Statistics
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _BlockDiagonal(Matrix):
+@trees.record
+class _BlockDiagonal(Solvable):
     blocks: Statistics
-    layout: Layout = dataclasses.field(metadata={"static": True})
-    space: Space = dataclasses.field(metadata={"static": True})
+    layout: Layout = jax.tree.static()
+    space: Space = jax.tree.static()
 
     def _block(self, name: str) -> Block:
         return blocks.load(self.blocks[name])
@@ -51,18 +50,42 @@ class _BlockDiagonal(Matrix):
     def covered(self) -> Collection[str]:
         return {*self.layout.diagonals, *(r.name for x in self.layout.blocks for r in x.regions)}
 
-    def _table(self) -> Table:
-        return block_table(type(self).__name__, self.layout, self.blocks)
+    @kernels.jit
+    def _decompose(self, factored_damping: ArrayLike = 0.0) -> "Eigenfactors":
+        """The matrix with each block in its `eigenbasis`."""
+        stored = {k: self._block(k).eigenbasis(factored_damping).store() for k in self.blocks}
+        return Eigenfactors(stored, self.layout, self.space)
+
+    def inverse(self, shift: Shift, names: tuple[str, ...], solver: Any = None) -> Blockwise:
+        return Blockwise(self._decompose().blocks, shift, self.layout, self.space, names)
+
+    def logdet(self, damping: ArrayLike) -> Array:
+        """The log-determinant of the matrix plus `damping` times the identity."""
+        check_damping(damping)
+        total = jnp.log(self._decompose().eigenvalues() + damping).sum()
+        zeros = self.layout.uncovered(self.space.sizes)
+        return total + zeros * jnp.log(damping) if zeros else total
+
+    def sample(self, key: Array, damping: ArrayLike) -> PyTree:
+        """A draw from the zero-mean normal whose precision is the damped matrix."""
+        check_damping(damping)
+        noise = self.space.unravel(jax.random.normal(key, (self.space.size,), self.space.dtype))
+        draw = self._decompose()._apply(lambda x: jax.lax.rsqrt(jnp.add(x, damping) * 1.0), noise)
+        return self.space.write({k: draw[k].astype(x.dtype) for k, x in self.space.floats.items()})
+
+    def _is_like(self, other: Any) -> bool:
+        """Whether `other` has the same blocks."""
+        same = self.layout == getattr(other, "layout", None)
+        return same and trees.shapes_of(self.blocks) == trees.shapes_of(other.blocks)
 
     def __repr__(self) -> str:
-        return repr(self._table())
+        return repr(block_table(type(self).__name__, self.layout, self.blocks))
 
     def _repr_html_(self) -> str:
-        return self._table()._repr_html_()
+        return block_table(type(self).__name__, self.layout, self.blocks)._repr_html_()
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@trees.record
 class Factors(_BlockDiagonal):
     """Kronecker-factored curvature: a pytree of floating-point sums.
 
@@ -103,10 +126,7 @@ class Factors(_BlockDiagonal):
             # `sum` starts from 0. An operator adds factors itself.
             return self if isinstance(other, int) and other == 0 else NotImplemented
         self.space.check_same(other.space, "One term", "the other")
-        if (self.layout, trees.shapes_of(self.blocks)) != (
-            other.layout,
-            trees.shapes_of(other.blocks),
-        ):
+        if not self._is_like(other):
             raise ValueError(
                 "These factors have other blocks, so they do not add. Estimate both with the same "
                 "model and options."
@@ -115,7 +135,7 @@ class Factors(_BlockDiagonal):
 
     def __mul__(self, scalar: ArrayLike) -> "Factors":
         check_scalar(scalar)
-        if not isinstance(scalar, jax.core.Tracer) and scalar < 0:  # type: ignore[operator]
+        if not trees.is_traced(scalar) and scalar < 0:  # type: ignore[operator]
             raise ValueError(
                 f"Factors count rows, so they cannot be scaled by {scalar}. Pass 0 or more."
             )
@@ -123,18 +143,9 @@ class Factors(_BlockDiagonal):
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def inverse(self, shift: Shift, names: tuple[str, ...], solver: Any = None) -> Blockwise:
-        return self.eigh().inverse(shift, names)
-
     def eigh(self) -> "Eigenfactors":
         """The same matrix in its eigenbasis, where any number of dampings cost no more of these."""
-        return self._decompose(0.0)
-
-    @kernels.jit
-    def _decompose(self, factored_damping: ArrayLike) -> "Eigenfactors":
-        """The eigenbasis of the matrix that factored damping gives, less that damping."""
-        stored = {k: self._block(k).eigenbasis(factored_damping).store() for k in self.blocks}
-        return Eigenfactors(stored, self.layout, self.space)
+        return self._decompose()
 
     def solve(self, v: PyTree, damping: ArrayLike, *, factored: bool = False) -> PyTree:
         """The `x` with `factors @ x + damping * x == v`.
@@ -142,23 +153,10 @@ class Factors(_BlockDiagonal):
         With `factored=True`, each block is `(A + π√damping I) ⊗ (G + √damping/π I)` instead, where
         `π²` is the ratio of the factors' mean eigenvalues (Martens and Grosse, 2015).
         """
-        check_damping(damping)
-        leaves = self.space.read(v)
-        solution = _solve(bool(factored), self, leaves, damping * 1.0)
-        health.check_solution(solution, leaves, self.blocks)
-        return self.space.write(solution, v)
-
-    def logdet(self, damping: ArrayLike) -> Array:
-        """The log-determinant of the matrix plus `damping` times the identity."""
-        return self.eigh().logdet(damping)
-
-    def sample(self, key: Array, damping: ArrayLike) -> PyTree:
-        """A draw from the zero-mean normal whose precision is the damped matrix."""
-        return self.eigh().sample(key, damping)
+        return self._checked(functools.partial(_solve, bool(factored), self), v, damping)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@trees.record
 class Eigenfactors(_BlockDiagonal):
     """Block-diagonal curvature in Kronecker eigenbases, from `Factors.eigh` or `ekfac`.
 
@@ -178,36 +176,13 @@ class Eigenfactors(_BlockDiagonal):
     def _solve(self, v: dict[str, Array], damping: ArrayLike) -> dict[str, Array]:
         return self._apply(lambda x: 1 / jnp.add(x, damping), v)
 
-    def inverse(self, shift: Shift, names: tuple[str, ...], solver: Any = None) -> Blockwise:
-        return Blockwise(self.blocks, shift, self.layout, self.space, names)
+    def _decompose(self, factored_damping: ArrayLike = 0.0) -> "Eigenfactors":
+        return self
 
     def eigenvalues(self) -> Array:
         """The eigenvalues of all blocks, unsorted, without the zeros of entries outside them."""
         values = [self._block(name).eigenbasis().eigenvalues.ravel() for name in self.blocks]
         return jnp.concatenate([jnp.zeros(0, self.space.dtype), *values])
-
-    def solve(self, v: PyTree, damping: ArrayLike) -> PyTree:
-        """The `x` with `self @ x + damping * x == v`."""
-        check_damping(damping)
-        leaves = self.space.read(v)
-        solution = self._solve(leaves, damping)
-        health.check_solution(solution, leaves, self.blocks)
-        return self.space.write(solution, v)
-
-    def logdet(self, damping: ArrayLike) -> Array:
-        """The log-determinant of the matrix plus `damping` times the identity."""
-        check_damping(damping)
-        logdets = (self._block(name).logdet(damping) for name in self.blocks)
-        total = sum(logdets, jnp.zeros((), self.space.dtype))
-        zeros = self.layout.uncovered(self.space.sizes)
-        return total + zeros * jnp.log(damping) if zeros else total
-
-    def sample(self, key: Array, damping: ArrayLike) -> PyTree:
-        """A draw from the zero-mean normal whose precision is the damped matrix."""
-        check_damping(damping)
-        noise = self.space.unravel(jax.random.normal(key, (self.space.size,), self.space.dtype))
-        draw = self._apply(lambda x: jax.lax.rsqrt(jnp.add(x, damping) * 1.0), noise)
-        return self.space.write({k: draw[k].astype(x.dtype) for k, x in self.space.floats.items()})
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -1,6 +1,5 @@
 """A plain function as a matrix."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -12,11 +11,10 @@ from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._matrices.base import Matrix, Space
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@trees.record
 class _Function(Matrix):
     product: Bundle
-    space: Space = dataclasses.field(metadata={"static": True})
+    space: Space = jax.tree.static()
 
     def multiply(self, v: dict[str, Array]) -> dict[str, Array]:
         floats = self.space.floats

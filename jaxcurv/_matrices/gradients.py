@@ -1,26 +1,22 @@
 """The examples' own gradients: the rows of a matrix, kept as outer products where they are such."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._core import linalg, trees
-from jaxcurv._core.pieces import map_in_pieces, total
+from jaxcurv._core.pieces import total
 from jaxcurv._matrices.layout import Place
 from jaxcurv._matrices.outer import Outer, products
 
 # The most numbers that are ever held as whole rows: 4 GiB in float32.
 MAX_DENSE_ROWS = 2**30
 
-_STATIC = {"static": True}
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@trees.record
 class Gradients:
     """The rows of `n` examples in `k` passes. Every leaf has the examples on its leading axis.
 
@@ -33,8 +29,8 @@ class Gradients:
 
     outers: tuple[Outer, ...]
     dense: dict[str, Array]
-    places: tuple[Place, ...] = dataclasses.field(metadata=_STATIC)
-    shapes: tuple[tuple[str, tuple[int, ...]], ...] = dataclasses.field(metadata=_STATIC)
+    places: tuple[Place, ...] = jax.tree.static()
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = jax.tree.static()
 
     @property
     def size(self) -> tuple[int, int]:
@@ -42,6 +38,11 @@ class Gradients:
         if self.outers:
             return self.outers[0].examples, self.outers[0].passes
         return next(iter(self.dense.values())).shape[:2]  # type: ignore[return-value]
+
+    @property
+    def width(self) -> int:
+        """The entries of one row."""
+        return sum(math.prod(shape) for _, shape in self.shapes)
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -53,12 +54,6 @@ class Gradients:
     def outer(self, place: Place) -> Outer | None:
         """The rows at `place`, which any layout may name, if they are outer products there."""
         return next((x for own, x in self._blocks() if own.regions == place.regions), None)
-
-    def matrices(self, place: Place) -> Array:
-        """The rows at `place` in any case: `(n, k, stack, inputs, outputs)`."""
-        if outer := self.outer(place):
-            return outer.matrices()
-        return jax.vmap(jax.vmap(place.take))(self.leaves([x.name for x in place.regions]))
 
     def leaves(self, names: Collection[str] | None = None) -> dict[str, Array]:
         """The rows of the parameters `names`, by default all, each `(n, k, *shape)`."""
@@ -72,12 +67,6 @@ class Gradients:
                     part = outer.columns(start, region.shape[1]).matrices()
                     leaves[region.name] = jax.vmap(jax.vmap(region.put))(leaves[region.name], part)
         return leaves
-
-    def each(self, f: Callable[["Gradients"], Array], size: int) -> Array:
-        """`f` of each example's rows alone, stacked, where `f` holds `size` numbers for a row."""
-        return map_in_pieces(
-            lambda x: f(jax.tree.map(lambda y: y[None], x)), self, self.size[1] * size
-        )
 
     def dot(self, v: Mapping[str, Array]) -> Array:
         """`R v`, of shape `(n, k)`."""

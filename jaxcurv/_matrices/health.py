@@ -23,75 +23,59 @@ def finite(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.isfinite(jnp.sum(0 * x)), tree)
 
 
-def _known(tree: PyTree) -> bool:
-    return not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
-
-
 def _spoiled(flags: Mapping[str, Any]) -> list[str]:
-    return [name for name, own in flags.items() if not all(jax.tree.leaves(own))]
+    """The names under which a flag is known to be false."""
+    known = {} if trees.is_traced(flags) else jax.device_get(flags)
+    return [name for name, own in known.items() if not all(jax.tree.leaves(own))]
 
 
-def _listing(lines: list[str]) -> str:
+def _report(cause: str, lines: list[str], remedy: str) -> str:
     more = [f"and {len(lines) - _MOST_NAMES} more"] if len(lines) > _MOST_NAMES else []
-    return trees.listing(lines[:_MOST_NAMES] + more)
+    return f"{cause}:{trees.listing(lines[:_MOST_NAMES] + more)}{remedy}" if lines else ""
 
 
-def _about_blocks(flags: Statistics) -> str:
-    inputs = _spoiled(sums.of_inputs(flags))
-    lines = [f"{name}: its layer's inputs" for name in inputs]
-    lines += [
-        f"{name}: the cotangents that reach it" for name in _spoiled(flags) if name not in inputs
-    ]
-    if not lines:
-        return ""
-    return (
-        f"The blocks of these parameters are not finite:{_listing(lines)}Check params and the "
-        "batch for NaN, and rescale values whose squares overflow (1e19 in float32). If only "
-        "cotangents are at fault, look after that layer for a root, a logarithm or a division at "
-        "zero, also in masked rows. jax.debug_nans finds the operation."
-    )
-
-
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
+    """Gives the caller's caller `message`, if there is one."""
     if message:
         warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
+def about_blocks(blocks: Statistics, flags: Statistics | None = None) -> str:
+    """Which of the blocks are not finite, if any. `flags` is `finite(blocks)`, if at hand."""
+    flags = {} if trees.is_traced(blocks) else flags or finite(blocks)
+    inputs, others = _spoiled(sums.of_inputs(flags)), _spoiled(flags)
+    lines = [f"{name}: its layer's inputs" for name in inputs]
+    return _report(
+        "The blocks of these parameters are not finite",
+        lines + [f"{name}: the cotangents that reach it" for name in others if name not in inputs],
+        "Check params and the batch for NaN, and rescale values whose squares overflow (1e19 in "
+        "float32). If only cotangents are at fault, look after that layer for a root, a logarithm "
+        "or a division at zero, also in masked rows. jax.debug_nans finds the operation.",
+    )
+
+
 def check_blocks(blocks: Statistics, flags: Statistics | None = None) -> None:
-    """Warns of the blocks that are not finite. `flags` is `finite(blocks)`, if that is at hand."""
-    if _known(blocks) and _known(flags := flags or finite(blocks)):
-        _warn(_about_blocks(jax.device_get(flags)))
-
-
-def about_blocks(blocks: Statistics) -> str:
-    """Which of the blocks are not finite, if any."""
-    return _about_blocks(jax.device_get(finite(blocks)))
+    """Warns with `about_blocks`."""
+    warn(about_blocks(blocks, flags))
 
 
 def about_product(y: Mapping[str, Array]) -> str:
     """Where a matrix is not finite, if its product `y` with a finite vector is not."""
-    if not (names := _spoiled(jax.device_get(finite(y)))):
-        return ""
-    return (
-        f"The matrix is not finite at these parameters:{_listing(names)}Check params and the batch "
-        "for NaN, and the model for a root, a logarithm or a division at zero."
+    return _report(
+        "The matrix is not finite at these parameters",
+        _spoiled(finite(y)),
+        "Check params and the batch for NaN, and the model for a root, a logarithm or a division "
+        "at zero.",
     )
 
 
 def about_solution(x: Mapping[str, Array], v: Mapping[str, Array], blocks: Statistics) -> str:
     """Why the solution `x` for `v` is not finite, if it is not. The matrix has these `blocks`."""
-    if not _known(x) or not _known(flags := finite(x)):
+    if trees.is_traced(x) or not (names := _spoiled(finite(x))):
         return ""
-    if not (names := _spoiled(jax.device_get(flags))):
-        return ""
-    if given := _spoiled(jax.device_get(finite(v))):
-        return f"v is not finite at these parameters:{_listing(given)}Check how it was computed."
-    return about_blocks(blocks) or (
-        f"The result is not finite at these parameters:{_listing(names)}The damped matrix is "
-        "singular there, or too small for the dtype. Pass a larger damping."
+    given = "v is not finite at these parameters", _spoiled(finite(v)), "Check how it was computed."
+    remedy = (
+        "The damped matrix is singular there, or too small for the dtype. Pass a larger damping."
     )
-
-
-def check_solution(x: Mapping[str, Array], v: Mapping[str, Array], blocks: Statistics) -> None:
-    """Warns with `about_solution`."""
-    _warn(about_solution(x, v, blocks))
+    result = _report("The result is not finite at these parameters", names, remedy)
+    return _report(*given) or about_blocks(blocks) or result

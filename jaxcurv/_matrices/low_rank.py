@@ -1,25 +1,20 @@
 """A matrix known by its leading eigenpairs, or by all of them."""
 
-import dataclasses
 from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
-from jaxcurv._core import kernels, linalg
-from jaxcurv._core.trees import PyTree
-from jaxcurv._matrices import health
-from jaxcurv._matrices.base import Matrix, Space, check_damping
+from jaxcurv._core import kernels, linalg, trees
+from jaxcurv._matrices.base import Solvable, Space
 from jaxcurv._matrices.inverses import Definite, Shift
 from jaxcurv._matrices.inverses.low_rank import FullRank, Woodbury
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class LowRank(Matrix):
+@trees.record
+class LowRank(Solvable):
     """`U diag(values) Uᵀ`, for orthonormal columns `U`.
 
     Attributes:
@@ -29,7 +24,7 @@ class LowRank(Matrix):
 
     vectors: dict[str, Array]
     values: Array
-    space: Space = dataclasses.field(metadata={"static": True})
+    space: Space = jax.tree.static()
 
     @property
     def covered(self) -> Collection[str]:
@@ -42,17 +37,6 @@ class LowRank(Matrix):
 
     def inverse(self, shift: Shift, names: tuple[str, ...], solver: Any = None) -> Definite:
         return _inverse(self, shift, names)
-
-    def solve(self, v: PyTree, damping: ArrayLike) -> PyTree:
-        """The `x` with `self @ x + damping * x == v`."""
-        check_damping(damping)
-        leaves, names = self.space.read(v), tuple(self.vectors)
-        solved = self.inverse(jnp.asarray(damping), names).solve(
-            {k: leaves[k][None] for k in names}
-        )
-        solution = {k: solved[k][0] if k in solved else x / damping for k, x in leaves.items()}
-        health.check_solution(solution, leaves, {})
-        return self.space.write(solution, v)
 
     def __repr__(self) -> str:
         return f"LowRank: {len(self.values):,} eigenpairs"

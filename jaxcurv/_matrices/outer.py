@@ -4,18 +4,18 @@ Two such gradients have the inner product `Σ (a·a')(g·g')`, which is cheaper 
 they have few rows (Goodfellow, 2015; Novak and others, 2022). Each method takes the cheaper way.
 """
 
-import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcurv._core import trees
 from jaxcurv._core.linalg import einsum
-from jaxcurv._core.pieces import map_in_pieces, sum_in_pieces, total
+from jaxcurv._core.pieces import map_alone, map_in_pieces, sum_in_pieces, total
 from jaxcurv._core.trees import promoting
 
 
@@ -63,8 +63,7 @@ def _matrices(left: Array, right: Array, inputs: int, outputs: int) -> Array:
     return einsum("nkrsi,nkrso->nksio", left, right)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@trees.record
 class Outer:
     """For each of `n` examples and `k` passes, a stack of matrices `Σ left rightᵀ`.
 
@@ -75,7 +74,7 @@ class Outer:
     """
 
     terms: tuple[tuple[Array, Array], ...]
-    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    shape: tuple[int, ...] = jax.tree.static()
 
     @classmethod
     def of(cls, terms: Iterable[tuple[Array, Array]], shape: tuple[int, ...]) -> "Outer":
@@ -133,10 +132,6 @@ class Outer:
         terms = tuple(cut(*term) for term in self.terms)
         return Outer(terms, (self.shape[0], size, self.shape[2]))
 
-    def map(self, f: Callable[["Outer"], Array], numbers: int) -> Array:
-        """`f(self)`, for an `f` that treats examples apart and holds `numbers` for each."""
-        return map_in_pieces(lambda x: f(jax.tree.map(lambda y: y[None], x))[0], self, numbers)
-
     def _pairwise(self, other: "Outer") -> Array:
         """The kernel `(k, m, l)` of one example, with no leading axis, by the rows' overlaps."""
         pairs = itertools.product(self.terms, other.terms)
@@ -153,7 +148,7 @@ class Outer:
         width = sum(x.shape[-1] for x in self.terms[0])
         if self.rows * width >= inputs * outputs:
             numbers = self.passes * math.prod(self.shape)
-            return self.map(lambda x: jnp.sum(x.matrices() ** 2, (2, 3, 4)), numbers)
+            return map_alone(lambda x: jnp.sum(x.matrices()[0] ** 2, (1, 2, 3)), self, numbers)
 
         def one_pass(example: Outer, index: Array) -> Array:
             own = jax.tree.map(lambda x: x[index][None] if len(x) > 1 else x, example)
@@ -192,9 +187,8 @@ class Outer:
             if _is_lookup(right) or left.shape[1] > right.shape[1]:
                 return term(right, left, x.swapaxes(1, 2))
             if _is_lookup(left):
-                return jnp.sum(
-                    x[jnp.arange(len(x))[None, None, None], left[..., 0]] * right, (2, 3, 4)
-                )
+                picked = x[jnp.arange(len(x))[None, None, None], left[..., 0]]
+                return jnp.sum(picked * right, (2, 3, 4))
             return jnp.sum(einsum("nkrsi,sio->nkrso", left, x) * right, (2, 3, 4))
 
         return total(term(left, right, matrices) for left, right in self.terms)

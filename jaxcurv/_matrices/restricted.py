@@ -1,21 +1,19 @@
 """Many products with a matrix that is restricted to some parameters, on flat vectors."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcurv._core import trees
 from jaxcurv._matrices.base import Matrix, Product, Space, map_products
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@trees.record
 class Restricted(Matrix):
     """`matrix`, with zeros in the rows and columns of all parameters but `names`."""
 
     matrix: Matrix
-    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    names: tuple[str, ...] = jax.tree.static()
 
     @property
     def space(self) -> Space:  # type: ignore[override]

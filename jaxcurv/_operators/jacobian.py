@@ -26,8 +26,7 @@ from jaxcurv._tracing.model import real_params
 MAX_KERNEL_SIZE = 2**30
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@trees.record
 class Jacobian:
     """What `jacobian` returns: a pytree that computes nothing until it is asked.
 
@@ -118,8 +117,7 @@ class Jacobian:
         return f"Jacobian{data}, over {self.space.size_of(self.names):,} parameters"
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@trees.record
 class _Transposed:
     T: Jacobian
 
@@ -133,9 +131,7 @@ class _Transposed:
         for batch in matrix.problem.each():
             stop = start + len(jax.eval_shape(_output, call, batch))
             part, start = _pull(call, batch, matrix.names, u[start:stop]), stop
-            total = jax.block_until_ready(
-                part if total is None else jax.tree.map(jnp.add, total, part)
-            )
+            total = jax.block_until_ready(jax.tree.map(jnp.add, total, part) if total else part)
         return matrix.space.write(total)  # type: ignore[arg-type]
 
 
@@ -147,17 +143,11 @@ def _output(call: Bundle, batch: Bundle) -> Array:
 def _restricted(call: Bundle, batch: Bundle, names: tuple[str, ...]) -> tuple[Callable, dict]:
     """`f` as a function of the parameters `names` alone, and their values."""
     f, params = call.open()
-    floats, with_floats = real_params(params), trees.select(params, trees.is_inexact)[1]
-
-    def restricted(x: dict[str, Array]) -> Array:
-        return rows.checked_output(f, with_floats(list((floats | x).values())), *batch.open())
-
-    return restricted, {name: floats[name] for name in names}
-
-
-def _source(call: Bundle, batch: Bundle, names: tuple[str, ...]) -> rows.RowSource:
-    f, params = call.open()
-    return rows.jacobian_source(f, params, batch.open(), names)
+    floats = real_params(params)
+    return (
+        lambda x: rows.checked_output(f, trees.with_leaves(params, x), *batch.open()),
+        {name: floats[name] for name in names},
+    )
 
 
 _compiled = kernels.jit(static_argnums=2)
@@ -175,7 +165,7 @@ def _pull(call: Bundle, batch: Bundle, names: tuple[str, ...], u: Array) -> dict
 
 @_compiled
 def _rows(call: Bundle, batch: Bundle, names: tuple[str, ...]) -> dict[str, Array]:
-    source = _source(call, batch, names)
+    source = rows.jacobian_source(call, batch, names)
     shape, params = source.mark.op.outputs[0].shape, source.model.params
     leaves = replicated(Gradients.leaves)(source.rows())
     return {
@@ -185,7 +175,7 @@ def _rows(call: Bundle, batch: Bundle, names: tuple[str, ...]) -> dict[str, Arra
 
 @_compiled
 def _squared_norms(call: Bundle, batch: Bundle, names: tuple[str, ...]) -> Array:
-    source = _source(call, batch, names)
+    source = rows.jacobian_source(call, batch, names)
 
     def one_pass(index: Array) -> Array:
         return replicated(Gradients.squared_norms)(source.rows(index[None]))[:, 0]
@@ -193,15 +183,14 @@ def _squared_norms(call: Bundle, batch: Bundle, names: tuple[str, ...]) -> Array
     if source.count == 1 or source.by_columns:
         norms = replicated(Gradients.squared_norms)(source.rows())
     else:
-        norms = map_in_pieces(
-            one_pass, jnp.arange(source.count, dtype=jnp.int32), source.footprint
-        ).T
+        passes = jnp.arange(source.count, dtype=jnp.int32)
+        norms = map_in_pieces(one_pass, passes, source.footprint).T
     return norms.reshape(source.mark.op.outputs[0].shape)
 
 
 @_compiled
 def _kernel(first: tuple, second: tuple | None, names: tuple[str, ...]) -> Array:
-    sides = [_source(*side, names).rows() for side in (first, second) if side]  # type: ignore[call-arg]
+    sides = [rows.jacobian_source(*side, names).rows() for side in (first, second) if side]  # type: ignore[call-arg]
     kernel = replicated(lambda sides: sides[0].kernel(sides[-1]))(sides)
     return kernel.reshape(math.prod(kernel.shape[:2]), -1)
 

@@ -9,32 +9,27 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcurv._core import linalg, replicas, trees
-from jaxcurv._core.sharding import sharded_like
+from jaxcurv._core import compat, linalg, replicas, trees
+from jaxcurv._core.sharding import sharded_like, typed_like
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
 from jaxcurv._estimation.estimator import own_params
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import sum_over
 from jaxcurv._matrices.base import Product
-from jaxcurv._tracing import compat, derivatives
+from jaxcurv._tracing import derivatives
 from jaxcurv._tracing.evaluate import rerun
 from jaxcurv._tracing.graph import build
 from jaxcurv._tracing.linearity import check_linear, has_custom_vjp
-from jaxcurv._tracing.model import Mark, check_total, real_params, trace
+from jaxcurv._tracing.model import Mark, real_params, trace
 
 
 def hessian_product(options: Options, params: PyTree, args: tuple, key: None) -> Product:
     """`v ↦ ∇²(total) v`."""
     params = own_params(params, options.axis_name)
-    floats, with_floats = real_params(params), trees.select(params, trees.is_inexact)[1]
+    floats = real_params(params)
     x = {name: floats[name] for name in options.selected(params)}
-
-    @rerun
-    def total(x: dict[str, Array]) -> Array:
-        result = options.loss_fn(with_floats(list((floats | x).values())), *args)
-        return check_total(result, options.has_aux)[0]
-
+    total = rerun(lambda x: options.total(trees.with_leaves(params, x), args)[0])
     program = build(jax.make_jaxpr(total)(x))
     if derivatives.has_loop(program.ops) and derivatives.is_forward_only(total, x):
 
@@ -71,7 +66,7 @@ def fisher_product(options: Options, params: PyTree, args: tuple, key: Array | N
     x = {name: model.param_values[name] for name in options.selected(params)}
     outputs, targets, push, pull = derivatives.linearize(model.outputs, x)
     wide = [y.astype(linalg.statistics_dtype(y.dtype)) for y in outputs]
-    weights = model.weights(lambda shape, dtype: replicas.vary(jnp.zeros(shape, dtype), axis_name))
+    weights = model.weights(axis_name)
     roots = [modes.root_weight(w) for w in weights]
 
     def score(mark: Mark, root: Array, u: Array) -> Array:
@@ -106,8 +101,7 @@ def fisher_product(options: Options, params: PyTree, args: tuple, key: Array | N
         results = (exact if mode.exact else sampled)(tangents)
         for i, mark in enumerate(model.marks):
             results[i] = score(mark, roots[i], tangents[i]) if mark.loss.scored else results[i]
-        pairs = zip(results, outputs, strict=True)
-        return pull([jnp.zeros_like(y) + u.astype(y.dtype) for u, y in pairs])
+        return pull(list(map(typed_like, results, outputs)))
 
     return _over_replicas(product, x, options)
 

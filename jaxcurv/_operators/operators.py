@@ -1,7 +1,6 @@
 """The Hessian, the Gauss-Newton matrix and the Fisher, as matrix-free operators."""
 
 import abc
-import dataclasses
 import functools
 from collections.abc import Callable, Collection
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcurv._core import compat, trees
 from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.trees import Bundle, PyTree, promoting
 from jaxcurv._estimation import modes
@@ -25,7 +25,6 @@ from jaxcurv._matrices.inverses.dense import factorized
 from jaxcurv._matrices.inverses.iterative import Iterative
 from jaxcurv._matrices.restricted import Restricted
 from jaxcurv._operators import centres, matvecs
-from jaxcurv._tracing import compat
 from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv._tracing.graph import build
 from jaxcurv._tracing.marks import mark_p
@@ -33,8 +32,6 @@ from jaxcurv._tracing.model import trace
 
 # An operator over no more parameters than this is made dense, and solved exactly.
 MAX_DIRECT_SIZE = 1024
-
-_STATIC = {"static": True}
 
 
 class Operator(Matrix):
@@ -100,13 +97,12 @@ class Operator(Matrix):
         return Table(repr(self), rows)._repr_html_()
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@trees.record
 class _Sum(Operator):
     terms: tuple[Matrix, ...]
     weights: tuple[Any, ...]
     damping: Any
-    space: Space = dataclasses.field(metadata=_STATIC)
+    space: Space = jax.tree.static()
 
     @property
     def streams(self) -> bool:
@@ -133,13 +129,12 @@ class _Sum(Operator):
         return f"({' + '.join([*map(times, self.weights, names), *damping])})"
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@trees.record
 class _Batch(Operator):
     problem: Problem
     key: Array | None
-    product: Callable = dataclasses.field(metadata=_STATIC)
-    name: str = dataclasses.field(metadata=_STATIC)
+    product: Callable = jax.tree.static()
+    name: str = jax.tree.static()
 
     @property
     def space(self) -> Space:  # type: ignore[override]

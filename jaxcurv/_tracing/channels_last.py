@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from jax import Array, lax
 
-from jaxcurv._tracing import compat
+from jaxcurv._core import compat
 from jaxcurv._tracing.evaluate import Evaluator, Scope, rerun
 from jaxcurv._tracing.graph import Op
 

@@ -14,10 +14,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxcurv._core import linalg
+from jaxcurv._core import compat, linalg
 from jaxcurv._core.pieces import PIECE, map_in_pieces
 from jaxcurv._core.trees import PyTree
-from jaxcurv._tracing import compat
 from jaxcurv._tracing.graph import Op, Program, build, walk, writes
 from jaxcurv._tracing.linearity import check_linear, has_custom_vjp
 
@@ -77,7 +76,7 @@ def is_forward_only(f: Callable, x: PyTree) -> bool:
 def custom_rules(program: Program) -> str:
     """The names of the functions that have a `custom_vjp`, for a message."""
     calls = [op for op in walk(program.ops) if op.name == "custom_vjp_call"]
-    return ", ".join(sorted({f"`{compat.function_name(op.eqn)}`" for op in calls}))
+    return ", ".join(sorted({f"`{compat.debug_info(op.eqn).func_name}`" for op in calls}))
 
 
 def refusal(program: Program, need: str) -> ValueError:

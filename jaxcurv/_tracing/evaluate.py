@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from jaxcurv._tracing import compat
+from jaxcurv._core import compat
 from jaxcurv._tracing.graph import Node, Op, Program, build, lengths, needed, walk, writes
 
 Scope = MutableMapping[Hashable, Any]

@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from jaxcurv._tracing import axes, compat, rules
+from jaxcurv._core import compat
+from jaxcurv._tracing import axes, rules
 from jaxcurv._tracing.axes import BROADCASTING
 from jaxcurv._tracing.graph import Node, Op, Program, downstream, has_derivative, walk
 from jaxcurv._tracing.model import Model

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxcurv._tracing import compat
+from jaxcurv._core import compat
 from jaxcurv._tracing.marks import mark_p
 
 CONTROL_FLOW = ("scan", "cond", "remat")

@@ -7,8 +7,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
+from jaxcurv._core import compat
 from jaxcurv._core.trees import PyTree
-from jaxcurv._tracing import axes, compat
+from jaxcurv._tracing import axes
 from jaxcurv._tracing.graph import Node, Op, build, downstream, walk
 
 # What is linear in all its floating-point operands together, or only looks for zeros and NaN.

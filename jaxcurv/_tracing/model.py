@@ -10,23 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcurv._core import trees
+from jaxcurv._core import compat, replicas, trees
 from jaxcurv._core.trees import PyTree
-from jaxcurv._tracing import compat, derivatives
+from jaxcurv._tracing import derivatives, graph
 from jaxcurv._tracing.evaluate import Evaluator, Scope, private_copies, read
-from jaxcurv._tracing.graph import (
-    CONTROL_FLOW,
-    Node,
-    Op,
-    Program,
-    build,
-    downstream,
-    has_derivative,
-    lengths,
-    needed,
-    walk,
-    writes,
-)
+from jaxcurv._tracing.graph import Node, Op, Program, build, lengths, needed, walk, writes
 from jaxcurv._tracing.linearity import check_linear, has_custom_vjp
 from jaxcurv._tracing.marks import Loss, mark_p
 
@@ -141,9 +129,8 @@ class Model:
         scope = self._scope() | {self.params[name]: x for name, x in params.items()} | extra
         (evaluator or Evaluator(self.live)).run(self.program, scope)
         emitted = [scope[mark.emit.outputs[0]] for mark in self.marks]
-        return [jnp.asarray(x[0]) for x in emitted], [
-            list(map(jnp.asarray, x[1:])) for x in emitted
-        ]
+        outputs = [jnp.asarray(x[0]) for x in emitted]
+        return outputs, [list(map(jnp.asarray, x[1:])) for x in emitted]
 
     def total(
         self, params: Mapping[str, Array], kind: Callable[[set], Evaluator] = Evaluator
@@ -153,7 +140,7 @@ class Model:
         (total,) = self.program.outputs
         return read(kind(needed([total, *writes(self.program)])).run(self.program, scope), total)
 
-    def weights(self, zero: Callable[[tuple, Any], Array] = jnp.zeros) -> list[Array]:
+    def weights(self, axis_name: replicas.AxisName = None) -> list[Array]:
         """Each mark's `w = ∂(total)/∂ℓ`."""
         total = self.program.outputs[0]
         ops = [mark.op for mark in self.marks]
@@ -162,12 +149,8 @@ class Model:
         # What comes before the losses runs outside the differentiation, which would otherwise
         # give every mutable array a tangent, and go back through the model from there.
         every = self.program.ops
-        later = downstream(list(walk(every)), [op.outputs[0] for op in ops])
-        cut = next(
-            i
-            for i, op in enumerate(every)
-            if any(later.intersection(x.outputs) for x in walk([op]))
-        )
+        later = graph.downstream(list(walk(every)), [op.outputs[0] for op in ops])
+        cut = [any(later.intersection(x.outputs) for x in walk([op])) for op in every].index(True)
         early = evaluator.run(Program([], every[:cut], []), self._scope())
 
         def evaluate(sinks: list[Array]) -> Array:
@@ -175,9 +158,7 @@ class Model:
             scope.update(zip(ops, sinks, strict=True))
             return read(evaluator.run(Program([], every[cut:], []), scope), total)
 
-        sinks = [
-            zero(lengths(op.scans) + op.outputs[0].shape, op.outputs[0].aval.dtype) for op in ops
-        ]
+        sinks = [replicas.zeros(axis_name, lengths(op.scans), op.outputs[0].aval) for op in ops]
         return jax.grad(evaluate)(sinks)
 
 
@@ -255,19 +236,15 @@ def trace(
     values = [*floats.values(), *others]
     axes = [(name, 1) for name in unbound] or None
     program = build(jax.make_jaxpr(total, axis_env=axes)(list(floats.values()), others))
-    return Model(
-        program,
-        dict(zip(floats, program.inputs, strict=False)),
-        dict(zip(program.inputs, values, strict=True)),
-        _find_marks(program),
-        axes,
-    )
+    nodes = dict(zip(floats, program.inputs, strict=False))
+    inputs = dict(zip(program.inputs, values, strict=True))
+    return Model(program, nodes, inputs, _find_marks(program), axes)
 
 
 def _find_marks(program: Program) -> list[Mark]:
     def outside_marks(node: Node) -> bool:
         # A mark inside another's loss would count twice, so the outer one stands for both.
-        return has_derivative(node) and (node.op is None or node.op.name != "mark")
+        return graph.has_derivative(node) and (node.op is None or node.op.name != "mark")
 
     reached = needed(program.outputs, outside_marks)
     ops = list(walk(program.ops))
@@ -275,7 +252,7 @@ def _find_marks(program: Program) -> list[Mark]:
     for i, op in enumerate(ops):
         if op.name == "mark" and op.outputs[0] in reached:
             marks.append(Mark(op, ops[i + 1]))
-        opaque = op in reached and op.name not in (*CONTROL_FLOW, "mark")
+        opaque = op in reached and op.name not in (*graph.CONTROL_FLOW, "mark")
         if opaque and mark_p.name in compat.primitives_within(op.eqn):
             raise ValueError(
                 f"A marked loss sits inside `{op.name}`, which jaxcurv cannot enter. Return the "

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from jaxcurv._tracing import compat
+from jaxcurv._core import compat
 from jaxcurv._tracing.graph import Node, Op, Program, build
 
 _PACKAGE = str(pathlib.Path(__file__).parents[1] / "_")[:-1]
@@ -19,7 +19,7 @@ _PACKAGE = str(pathlib.Path(__file__).parents[1] / "_")[:-1]
 
 def is_own(op: Op) -> bool:
     """Whether the rule is one of jaxcurv's, which its tests hold to their functions."""
-    return compat.source_file(op.eqn).startswith(_PACKAGE)
+    return (compat.debug_info(op.eqn).func_filename or "").startswith(_PACKAGE)
 
 
 def _pull_back(

@@ -17,19 +17,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcurv._core import kernels
+from jaxcurv._core import kernels, trees
 from jaxcurv._core.progress import with_progress
 from jaxcurv._core.replicas import AxisName, axis_names, check_bound, pmean, vary
-from jaxcurv._core.trees import (
-    PyTree,
-    batch_length,
-    is_inexact,
-    listing,
-    matching_leaves,
-    named_leaves,
-    promoting,
-    shapes_of,
-)
+from jaxcurv._core.trees import PyTree, is_traced, listing, promoting
 from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv.batch_norm import frameworks
 from jaxcurv.batch_norm.frameworks import Layer, Leaves
@@ -113,23 +104,24 @@ def update_bn_stats(
     if num_iters is not None and not (isinstance(num_iters, int | np.integer) and num_iters > 0):
         raise ValueError(f"num_iters={num_iters!r}. Pass a positive integer, or None for all.")
     check_bound(axis_name)
-    old = named_leaves(stats)
+    old = trees.named_leaves(stats)
     found = frameworks.find_layers(stats, layers)
     if isinstance(ignore, str) or not set(ignore) <= old.keys():
         raise ValueError(f"ignore={ignore!r} must be a list of these names:{listing(list(old))}")
     known = set(ignore).union(*(layer.names() for layer in found))
-    others = tuple(name for name, leaf in old.items() if is_inexact(leaf) and name not in known)
+    others = tuple(
+        name for name, leaf in old.items() if trees.is_inexact(leaf) and name not in known
+    )
     moments = [name for layer in found for name in layer.moments]
     population, axes = estimator == "population", axis_names(axis_name)
-
-    def rebuild(leaves: Leaves) -> PyTree:
-        return jax.tree.unflatten(jax.tree.structure(stats), [leaves[name] for name in old])
 
     @_jit_afresh
     def run(start: Array, batch: Any) -> _Pass:
         before = frameworks.restarted(found, old, start)
-        after = forward(rebuild(before), batch)
-        after = matching_leaves(after, shapes_of(stats), "The result of forward", "stats")
+        after = forward(trees.with_leaves(stats, before), batch)
+        after = trees.matching_leaves(
+            after, trees.shapes_of(stats), "The result of forward", "stats"
+        )
         if all(after[name] is before[name] for name in moments):
             raise ValueError(_IDLE)
         _check_precision(found, after)
@@ -142,7 +134,7 @@ def update_bn_stats(
         return _add(population, pool, start, gains, run(start, batch), size)
 
     def check(pool: _Pool, index: int) -> None:
-        if not _is_traced(pool.fault) and (fault := int(np.asarray(pool.fault))):
+        if not is_traced(pool.fault) and (fault := int(np.asarray(pool.fault))):
             owners = [layer.moments for layer in found for _ in range(old[layer.moments[0]].size)]
             at_fault = np.asarray(pool.faults) == fault
             names = itertools.compress([*map(", ".join, owners), *others], at_fault)
@@ -165,9 +157,9 @@ def update_bn_stats(
         check(previous, index - 1)
     check(pool, index)
     new, updated = _finish(population, found, axes, old, pool)
-    if not _is_traced(updated) and not updated:
+    if not is_traced(updated) and not updated:
         raise ValueError(f"{_IDLE} Batches of size zero do not count.")
-    return rebuild(old | new)
+    return trees.with_leaves(stats, new)
 
 
 class _Pass(NamedTuple):
@@ -206,7 +198,7 @@ def _size(batch: Any, batch_size: Callable[[Any], ArrayLike] | None) -> ArrayLik
         if shape := np.shape(size := batch_size(batch)):
             raise ValueError(f"batch_size returned shape {shape}. Return one number per batch.")
         return size
-    return batch_length(batch)
+    return trees.batch_length(batch)
 
 
 def _check_precision(layers: Sequence[Layer], leaves: Leaves) -> None:
@@ -226,12 +218,12 @@ def _probe(
     huge, limits = _first_probe(layers, old)
     gains, starts, all_move = _gains(axes, limits, huge, run(huge).moments)
     # Probing a layer in evaluation mode spoils those after it, so such layers are found first.
-    if _is_traced(all_move) or not all_move:
+    if is_traced(all_move) or not all_move:
         gains, starts, _ = _gains(axes, limits, starts[0], run(starts[0]).moments)
     return gains, starts[2], run(starts[1]).moments
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def _first_probe(layers: tuple[Layer, ...], old: Leaves) -> tuple[Array, tuple]:
     """Returns huge moments, and what `_gains` needs to know of each feature."""
     huge, slack = {}, {}
@@ -245,7 +237,7 @@ def _first_probe(layers: tuple[Layer, ...], old: Leaves) -> tuple[Array, tuple]:
     return limits[1], limits
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def _gains(axes: tuple, limits: tuple, start: Array, probed: Array) -> tuple[Array, tuple, Array]:
     """Returns the gains, which are zero where no replica moves, and starts of huge, 1 and 0."""
     old, huge, slack = limits
@@ -266,7 +258,7 @@ def _gains(axes: tuple, limits: tuple, start: Array, probed: Array) -> tuple[Arr
     return jnp.where(gains < 0, jnp.nan, gains), starts, moves.all()
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def _begin(
     population: bool, start: Array, gains: Array, new: _Pass, from_one: Array, size: Array
 ) -> _Pool:
@@ -285,7 +277,7 @@ def _reached(gains: Array, new: _Pass) -> Array:
     return (gains[1] != 0) & ~((new.moments[1] == 0) & jnp.signbit(new.moments[1]))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def _add(
     population: bool, pool: _Pool, start: Array, gains: Array, new: _Pass, size: Array
 ) -> _Pool:
@@ -311,7 +303,7 @@ def _add(
     return _Pool(moments, step - (moments - pool.moments), total, faults, faults.max())
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@jax.jit(static_argnums=(0, 1, 2))
 def _finish(
     population: bool, layers: tuple[Layer, ...], axes: tuple, old: Leaves, pool: _Pool
 ) -> tuple[Leaves, Array]:
@@ -325,10 +317,6 @@ def _finish(
     failed = (fault > 0) | ~live.any()
     moments = jnp.where(failed, jnp.nan, jnp.stack([mean, jnp.maximum(var, 0)]))
     return frameworks.settled(layers, old, moments, live | failed), live.any()
-
-
-def _is_traced(tree: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -361,7 +349,7 @@ def _jit_afresh(f: Callable) -> Callable:
             return call(consts, *args)
 
         compiled: Any = jax.jit(evaluate if traced.effects else channels_last(evaluate))
-        if not traced.effects and not _is_traced((consts, leaves)):
+        if not traced.effects and not is_traced((consts, leaves)):
             code = compiled.lower(consts, leaves).as_text()
             if "callback" not in code:  # The code does not show what a callback does.
                 digest = hashlib.sha256(code.encode()).digest()

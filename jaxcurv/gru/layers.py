@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcurv._core import checks
-from jaxcurv._core.trees import PyTree, promoting
+from jaxcurv._core.trees import PyTree, is_traced, promoting
 from jaxcurv.gru import recurrence
 from jaxcurv.gru.params import DIRECTIONS, Cell, Params, check_cell, check_params
 
@@ -113,7 +113,7 @@ def backward(
     return pull((cotangent("ys", ys_cotangent, ys), cotangent("h", h_cotangent, h)))
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@jax.jit(static_argnums=4)
 def _layers(
     params: Params, xs: Array, h0: Array, lengths: Array | None, remat: bool
 ) -> tuple[Array, Array]:
@@ -164,7 +164,7 @@ def _checked(params: Params, xs: Any, h0: Any, lengths: Any) -> tuple[Array, Arr
     checks.shape("h0", h0, shape, "Pass (layers × directions, batch, hidden).")
     if lengths is None:
         return xs, h0, None
-    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(lengths))
+    traced = is_traced(lengths)
     lengths = jnp.asarray(lengths) if traced or isinstance(lengths, Array) else np.asarray(lengths)
     checks.shape("lengths", lengths, (batch,), "Pass one length per sequence.")
     if not jnp.issubdtype(lengths.dtype, jnp.integer):

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxcurv._core.trees import listing
+from jaxcurv._core.trees import check_shapes, listing
 
 Cell = dict[str, Array]
 Params = list[dict[str, Cell]]
@@ -72,7 +72,7 @@ def from_torch(arrays: Mapping[str, Any]) -> Params:
     found = [m for name in arrays if (m := re.fullmatch(r"\w+_l(\d+)(_reverse)?", str(name)))]
     shapes = _shapes(*first, len({m[1] for m in found}), any(m[2] for m in found))
     expected = {_torch_name(*path): shape[::-1] for path, shape in _flatten(shapes).items()}
-    _compare(arrays, expected, "arrays is not the state_dict of a GRU", remedy)
+    check_shapes(arrays, expected, "arrays is not the state_dict of a GRU", remedy)
     return [
         {
             d: {k: _from_tensor(arrays[_torch_name(i, d, k)]).T for k in weights}
@@ -112,7 +112,7 @@ def check_params(params: Params, what: str = "params") -> tuple[int, int]:
         )
     expected = _flatten(_shapes(*sizes, len(params), "reverse" in params[0]))
     named = ({"/".join(map(str, p)): x for p, x in tree.items()} for tree in (arrays, expected))
-    _compare(next(named), next(named), f"{what} does not hold a GRU's arrays", remedy)
+    check_shapes(next(named), next(named), f"{what} does not hold a GRU's arrays", remedy)
     return sizes
 
 
@@ -124,7 +124,7 @@ def check_cell(weights: Cell) -> tuple[int, int]:
     if sizes is None:
         raise ValueError(f"weights is not a dict with the matrices w_ih and w_hh. {remedy}")
     expected = _shapes(*sizes, 1, False)[0]["forward"]
-    _compare(arrays, expected, "weights does not hold a cell's arrays", remedy)
+    check_shapes(arrays, expected, "weights does not hold a cell's arrays", remedy)
     return sizes
 
 
@@ -159,14 +159,3 @@ def _from_tensor(x: Any) -> Array:
     # NumPy has no bfloat16 of its own, so PyTorch refuses to hand one over.
     dtype = str(x.dtype).removeprefix("torch.")
     return jnp.array(x.detach().cpu().double().numpy(), jax.dtypes.canonicalize_dtype(dtype))
-
-
-def _compare(arrays: Mapping, expected: Mapping[str, tuple], cause: str, remedy: str) -> None:
-    faults = [f"{name} is missing" for name in expected if name not in arrays]
-    for name, x in arrays.items():
-        if name not in expected:
-            faults.append(f"{name} is not expected")
-        elif tuple(np.shape(x)) != expected[name]:
-            faults.append(f"{name} has shape {tuple(np.shape(x))}, not {expected[name]}")
-    if faults:
-        raise ValueError(f"{cause}:{listing(faults)}{remedy}")

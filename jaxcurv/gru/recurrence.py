@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcurv._core import compat
 from jaxcurv._core.trees import PyTree
-from jaxcurv._tracing import compat
 from jaxcurv.gru.params import Cell
 
 # Rows (time steps × batch) in a chunk: enough to amortise the sums of weight gradients.

@@ -66,10 +66,8 @@ def frozen_names(frozen: PyTree, params: PyTree) -> list[str]:
 def like(grads: PyTree, updates: Mapping[str, Array]) -> PyTree:
     """`updates` in the structure and dtypes of `grads`, with zeros for all other parameters."""
     leaves = real_params(grads).items()
-    return trees.fill(
-        grads,
-        [updates[k].astype(x.dtype) if k in updates else jnp.zeros_like(x) for k, x in leaves],
-    )
+    found = [updates[k].astype(x.dtype) if k in updates else jnp.zeros_like(x) for k, x in leaves]
+    return trees.fill(grads, found)
 
 
 def whole_params(params: PyTree, whole: PyTree, remedy: str) -> PyTree:
@@ -85,15 +83,10 @@ def whole_params(params: PyTree, whole: PyTree, remedy: str) -> PyTree:
     return as_arrays(required(params))
 
 
-def own_zeros(axis_name: replicas.AxisName) -> Callable[..., Array]:
-    """`jnp.zeros`, for arrays that are each replica's own."""
-    return lambda *like: replicas.vary(jnp.zeros(*like), axis_name)
-
-
 def scored_weights(model: Model, axis_name: replicas.AxisName) -> list[Array]:
     """This replica's weights of the losses that `losses.score_function` marks."""
-    weights = model.weights(own_zeros(axis_name))
-    return [w for mark, w in zip(model.marks, weights, strict=True) if mark.loss.scored]
+    pairs = zip(model.marks, model.weights(axis_name), strict=True)
+    return [w for mark, w in pairs if mark.loss.scored]
 
 
 def transformation(

@@ -13,7 +13,6 @@ from jaxcurv._core import checks, complex_parts, linalg, trees
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.problem import Problem
-from jaxcurv._tracing.model import check_total
 from jaxcurv.optim import inputs, trust_region
 from jaxcurv.optim.natural_gradient.systems import gauss_newton
 from jaxcurv.optim.objective import Objective
@@ -115,7 +114,7 @@ def minimize(
     leaves, loss, steps, converged = _minimize(
         problem.call, problem.batch, limits, names, max_steps
     )
-    if not isinstance(loss, jax.core.Tracer) and not np.isfinite(loss):
+    if not trees.is_traced(loss) and not np.isfinite(loss):
         raise ValueError(
             f"The loss at the start is {loss}. Look for NaN in the data, and start from params at "
             "which the model is finite."
@@ -171,7 +170,7 @@ def _read_bounds(bounds: Any, params: PyTree, names: tuple[str, ...]) -> list[di
         ) from None
     for name in names:
         values = sides[0][name], start[name], sides[1][name]
-        if any(isinstance(x, jax.core.Tracer) for x in values):
+        if trees.is_traced(values):
             continue
         lower, x, upper = (np.asarray(x, jnp.result_type(start[name])) for x in values)
         if not np.all(lower <= upper):
@@ -239,8 +238,7 @@ def _minimize(
         start, zero, jnp.zeros_like(start), zero, zero, zero + jnp.inf, jnp.int32(0), false, outside
     )
     end = lax.while_loop(unfinished, step, first)
-    whole = trees.with_leaves(params, named(end.x))
-    loss = check_total(options.loss_fn(whole, *batch.open()), options.has_aux)[0]
+    loss = options.total(trees.with_leaves(params, named(end.x)), batch.open())[0]
     return named(end.x), loss, end.steps, end.converged
 
 

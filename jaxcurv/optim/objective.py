@@ -17,7 +17,7 @@ from jaxcurv._tracing import derivatives
 from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv._tracing.evaluate import Evaluator, Scope, rerun
 from jaxcurv._tracing.graph import Node, Op, downstream, has_derivative, needed, walk
-from jaxcurv._tracing.model import Mark, Model, check_total, trace
+from jaxcurv._tracing.model import Mark, Model, trace
 from jaxcurv.optim.inputs import Named
 
 _PAIR = "jaxcurv: before and after"
@@ -84,7 +84,7 @@ class Objective:
         own = own_params(self.whole, self.options.axis_name)
         leaves = trees.named_leaves(own)
         params = trees.with_leaves(own, {k: x.astype(leaves[k].dtype) for k, x in values.items()})
-        return check_total(self.options.loss_fn(params, *self.args), self.options.has_aux)[0]
+        return self.options.total(params, self.args)[0]
 
     def _reversible(self, f: Callable[[Named], Array]) -> Callable[[Named], Array]:
         if not self.model.forward_only:

@@ -17,21 +17,25 @@ CASES = {
 }
 
 
+def to_dense(block):
+    return jax.vmap(block.multiply)(np.eye(6).reshape(6, 1, 3, 2))
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_blocks_algebra_is_that_of_its_dense_matrix(name, x64):
     (block, matrix), x = CASES[name], normal(1, 3, 2)
     damped = matrix + 0.3 * np.eye(6)
 
     def algebra(b):
-        values = b.eigenbasis().eigenvalues.ravel().sort()
-        return b.to_dense(), b.multiply(x), b.solve(x, 0.3), b.trace(), b.logdet(0.3), values
+        basis = b.eigenbasis()
+        solved, values = basis.apply(lambda v: 1 / (v + 0.3), x), basis.eigenvalues.ravel().sort()
+        return to_dense(b), b.entries(), solved, b.trace(), values
 
     expected = (
         matrix,
-        matrix @ x.ravel(),
+        np.diag(matrix),
         np.linalg.solve(damped, x.ravel()),
         np.trace(matrix),
-        np.linalg.slogdet(damped)[1],
         np.linalg.eigvalsh(matrix),
     )
     assert_close(jax.jit(algebra)(block), expected)
@@ -39,7 +43,7 @@ def test_a_blocks_algebra_is_that_of_its_dense_matrix(name, x64):
 
 def test_stored_forms_load_as_their_own_kind(x64):
     for block in Eigen(Q_A, Q_G, VALUES), Diagonal(VALUES):
-        assert_close(blocks.load(block.store()).to_dense(), block.to_dense())
+        assert_close(to_dense(blocks.load(block.store())), to_dense(block))
     stored = sums.store(sums.Sums(4 * A, np.array([4.0]), G))
     assert sorted(stored) == ["a", "g", "rows"]
-    assert_close(blocks.load(stored).to_dense(), np.kron(A[0], G[0]))
+    assert_close(to_dense(blocks.load(stored)), np.kron(A[0], G[0]))

@@ -6,6 +6,7 @@ from jax.flatten_util import ravel_pytree
 
 import jaxcurv
 from jaxcurv._core import pieces
+from jaxcurv._core.trees import Bundle
 from jaxcurv._estimation.rows import jacobian_source
 from jaxcurv._matrices import outer
 from jaxcurv._tracing.model import real_params
@@ -105,7 +106,11 @@ def test_rows_norms_and_kernel_equal_dense_autodiff(name):
     f, params, x, slow = CASES[name]
     check(f, params, x)
     found = []
-    jax.eval_shape(lambda p: found.extend(jacobian_source(f, p, (x,), real_params(p)).slow), params)
+
+    def look(p):
+        found.extend(jacobian_source(Bundle.of((f, p)), Bundle.of((x,)), real_params(p)).slow)
+
+    jax.eval_shape(look, params)
     assert sorted(found) == slow.split()
 
 

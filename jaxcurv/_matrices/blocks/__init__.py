@@ -5,14 +5,9 @@ from jaxcurv._matrices.blocks.diagonal import Diagonal
 from jaxcurv._matrices.blocks.eigen import Eigen
 from jaxcurv._matrices.blocks.kronecker import Kronecker
 
-__all__ = ["Block", "Diagonal", "Eigen", "Kronecker", "Stored", "kind_of", "load"]
-
-
-def kind_of(stored: Stored) -> type[Block]:
-    """The kind of block that is stored in this way."""
-    return next(kind for kind in (Diagonal, Eigen, Kronecker) if kind.KEY in stored)
+__all__ = ["Block", "Diagonal", "Eigen", "Kronecker", "Stored", "load"]
 
 
 def load(stored: Stored) -> Block:
     """The block that `stored` holds."""
-    return kind_of(stored).load(stored)
+    return next(kind for kind in (Diagonal, Eigen, Kronecker) if kind.KEY in stored).load(stored)

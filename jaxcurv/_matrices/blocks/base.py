@@ -2,12 +2,9 @@
 
 import abc
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -17,7 +14,7 @@ Stored = dict[str, Array]
 
 
 class Block(abc.ABC):
-    """A positive semi-definite matrix that acts on arrays of one `shape`; a dataclass and a pytree.
+    """A positive semi-definite matrix that acts on arrays of one shape; a dataclass and a pytree.
 
     A kind gives its product, its diagonal, its trace and its eigenbasis. The rest of the algebra
     follows.
@@ -31,18 +28,13 @@ class Block(abc.ABC):
         """The block, from its stored form."""
         return cls(**stored)
 
-    @property
-    @abc.abstractmethod
-    def shape(self) -> tuple[int, ...]:
-        """That of the arrays on which it acts."""
-
     @abc.abstractmethod
     def multiply(self, x: Array) -> Array:
         """The matrix times `x`."""
 
     @abc.abstractmethod
     def entries(self) -> Array:
-        """The diagonal, in the block's `shape`."""
+        """The diagonal, in that shape."""
 
     @abc.abstractmethod
     def trace(self) -> Array:
@@ -50,25 +42,11 @@ class Block(abc.ABC):
 
     @abc.abstractmethod
     def eigenbasis(self, factored_damping: ArrayLike = 0.0) -> "Spectral":
-        """The eigenbasis of the matrix that factored damping gives, less that damping."""
+        """The block in its eigenbasis; for `A ⊗ G`, that of `(A + π√λ I) ⊗ (G + √λ/π I) − λI`."""
 
     @abc.abstractmethod
     def summary(self) -> str:
         """The shapes of its factors, as in `3 × (65×65 ⊗ diag 9000)`."""
-
-    def solve(self, x: Array, damping: ArrayLike) -> Array:
-        """`(matrix + damping · I)⁻¹ x`."""
-        return self.eigenbasis().apply(lambda values: 1 / (values + damping), x)
-
-    def logdet(self, damping: ArrayLike) -> Array:
-        """The log-determinant of `matrix + damping · I`."""
-        return jnp.log(self.eigenbasis().eigenvalues + damping).sum()
-
-    def to_dense(self) -> Array:
-        """The matrix, over the flattened `shape`."""
-        size = math.prod(self.shape)
-        units = jnp.eye(size, dtype=self.trace().dtype).reshape(size, *self.shape)
-        return jax.vmap(self.multiply)(units).reshape(size, size)
 
 
 class Spectral(Block):
@@ -77,15 +55,11 @@ class Spectral(Block):
     @property
     @abc.abstractmethod
     def eigenvalues(self) -> Array:
-        """An array of the block's `shape`."""
+        """An array of the shape on which the block acts."""
 
     @abc.abstractmethod
     def apply(self, f: Callable[[Array], Array], x: Array) -> Array:
         """`f(matrix) x`, where `f` acts on the eigenvalues."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.eigenvalues.shape
 
     def multiply(self, x: Array) -> Array:
         return self.apply(lambda values: values, x)

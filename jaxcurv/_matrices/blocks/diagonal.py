@@ -1,16 +1,14 @@
 """A block of which only the diagonal is kept."""
 
-import dataclasses
 from collections.abc import Callable
 
-import jax
 from jax import Array
 
+from jaxcurv._core import trees
 from jaxcurv._matrices.blocks.base import Spectral
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@trees.record
 class Diagonal(Spectral):
     """One number for each entry of a parameter, in the parameter's shape."""
 

@@ -1,17 +1,16 @@
 """A block whose eigenvectors are a Kronecker product, and whose eigenvalues are free."""
 
-import dataclasses
 from collections.abc import Callable
 
 import jax
 from jax import Array
 
-from jaxcurv._core import linalg
+from jaxcurv._core import linalg, trees
 from jaxcurv._matrices.blocks.base import Spectral, product_summary
+from jaxcurv._matrices.outer import Outer
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@trees.record
 class Eigen(Spectral):
     """`(Q_A ⊗ Q_G) diag(values) (Q_A ⊗ Q_G)ᵀ`, for `values` of shape `(stack, inputs, outputs)`.
 
@@ -34,13 +33,17 @@ class Eigen(Spectral):
         """The coordinates of `x` along the eigenvectors."""
         return linalg.sandwich(self.basis_a, x, self.basis_g, transpose=True)
 
-    def rotate_inputs(self, a: Array) -> Array:
-        """The coordinates of input rows `(..., stack, inputs)` along the eigenvectors of `A`."""
-        return linalg.rotate(a.reshape(-1, *a.shape[-2:]), self.basis_a).reshape(a.shape)
+    def sides(self, outer: Outer) -> tuple[Array, Array]:
+        """The coordinates of gradients' rows `a` and `g` along the eigenvectors of `A` and `G`."""
+        a, g = outer.factors()
+        return linalg.rotate(a, self.basis_a), linalg.rotate(g, self.basis_g)
 
-    def rotate_outputs(self, g: Array) -> Array:
-        """The same for cotangent rows `(..., stack, outputs)` and `G`."""
-        return linalg.rotate(g.reshape(-1, *g.shape[-2:]), self.basis_g).reshape(g.shape)
+    def coordinates(self, outer: Outer) -> Array:
+        """`rotate` of the gradients of one example: `(passes, stack, inputs, outputs)`."""
+        # Few rows are cheaper to rotate than their gradient; many are not.
+        if outer.rows < min(outer.shape[1:]):
+            return Outer((self.sides(outer),), outer.shape).matrices()[0]
+        return jax.vmap(self.rotate)(outer.matrices()[0])
 
     def apply(self, f: Callable[[Array], Array], x: Array) -> Array:
         return linalg.sandwich(self.basis_a, f(self.values) * self.rotate(x), self.basis_g)

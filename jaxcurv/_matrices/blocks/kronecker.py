@@ -1,21 +1,18 @@
 """A block that is a Kronecker product (K-FAC; Martens and Grosse, 2015)."""
 
-import dataclasses
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcurv._core import linalg
+from jaxcurv._core import linalg, trees
 from jaxcurv._matrices import sums
 from jaxcurv._matrices.blocks.base import Block, Stored, product_summary
 from jaxcurv._matrices.blocks.eigen import Eigen
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@trees.record
 class Kronecker(Block):
     """A stack of `A ⊗ G`, which takes each matrix `X` of a stack to `A X G`.
 
@@ -46,10 +43,6 @@ class Kronecker(Block):
             linalg.scale(g, linalg.trace(a)), linalg.scale(other_g, linalg.trace(other_a))
         )
         return cls(linalg.scale(merged_a, linalg.ratio(1, linalg.trace(merged_a))), merged_g)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (*self.a.shape[:2], self.g.shape[1])
 
     def multiply(self, x: Array) -> Array:
         return linalg.sandwich(self.a, x, self.g)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcurv._core import kernels, linalg
-from jaxcurv._core.pieces import total
+from jaxcurv._core.pieces import map_alone, total
 from jaxcurv._core.sharding import replicated
 from jaxcurv._matrices.gradients import Gradients
 
@@ -43,7 +43,7 @@ def inner(x: Array, y: Array) -> Array:
 
 def spelled_out(rows: Gradients, limit: int | None = None) -> Iterator[Vectors]:
     """The examples' whole gradients in their first pass, at most `limit` at a time."""
-    limit = limit or max(BUDGET // sum(math.prod(shape) for _, shape in rows.shapes), 1)
+    limit = limit or max(BUDGET // rows.width, 1)
     count = rows.size[0]
     size = math.ceil(count / math.ceil(count / limit))
     return (_spell_out(rows, start, min(size, count - start)) for start in range(0, count, size))
@@ -101,27 +101,25 @@ class Definite(Inverse):
 
     def whiten(self, v: Vector) -> Vector:
         """`Wᵀv`."""
-        return jax.linear_transpose(lambda x: self._root_like(x, v), v)(v)[0]
 
-    def _root_like(self, v: Vector, like: Vector) -> Vector:
-        return {name: x.astype(like[name].dtype) for name, x in self.root(v).items()}
+        def root(x: Vector) -> Vector:
+            return {name: y.astype(v[name].dtype) for name, y in self.root(x).items()}
+
+        return jax.linear_transpose(root, v)(v)[0]
 
     @kernels.jit
     def solve(self, vectors: Vectors) -> Vectors:
         # One at a time keeps a product's operands in the cache, and spares transposing them.
         return lax.map(lambda v: self.root(self.whiten(v)), vectors)
 
-    def between(self, vectors: Vectors) -> Array:
-        """`V A⁻¹ Vᵀ`, as a sum of squares."""
-        return total(inner(x, x) for x in jax.vmap(self.whiten)(vectors).values())
-
     def quadratic(self, rows: Gradients) -> Array:
         """`J A⁻¹ Jᵀ` for each example's rows `J`: `(n, k, k)`."""
 
         def one(example: Gradients) -> Array:
-            return self.between({name: x[0] for name, x in example.leaves().items()})
+            whitened = jax.vmap(self.whiten)({k: x[0] for k, x in example.leaves().items()})
+            return total(inner(x, x) for x in whitened.values())
 
-        return rows.each(one, sum(math.prod(x) for _, x in rows.shapes))
+        return map_alone(one, rows, rows.size[1] * rows.width)
 
     @kernels.jit
     def lengths(self, rows: Gradients) -> Array:

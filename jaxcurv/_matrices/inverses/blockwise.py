@@ -1,6 +1,5 @@
 """Block-diagonal curvature plus a shift, solved exactly in the blocks' eigenbases."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -9,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcurv._core import kernels, linalg
+from jaxcurv._core import kernels, linalg, trees
 from jaxcurv._core.linalg import einsum
-from jaxcurv._core.pieces import total
+from jaxcurv._core.pieces import map_alone, total
 from jaxcurv._matrices import blocks
 from jaxcurv._matrices.base import Space
 from jaxcurv._matrices.blocks import Eigen
@@ -20,8 +19,6 @@ from jaxcurv._matrices.inverses import Definite, Shift, Vector, inner, log_of_fi
 from jaxcurv._matrices.layout import Layout, Place
 from jaxcurv._matrices.outer import Outer
 from jaxcurv._matrices.sums import Statistics
-
-_STATIC = {"static": True}
 
 
 class _Layer:
@@ -48,16 +45,14 @@ class _Layer:
                 most = x.max(mixed, keepdims=True)
                 return jnp.where(x.min(mixed, keepdims=True) == most, most, jnp.nan)
 
-            self.weight, self.bias = (
-                even(given[:, :-1] if self.apart else given),
-                even(given[:, -1:]),
-            )
+            self.weight = even(given[:, :-1] if self.apart else given)
+            self.bias = even(given[:, -1:])
         self.inverse = 1 / (values + self.weight)
         if not self.apart:
             return
-        stack, inputs, _ = block.shape
+        stack, inputs, _ = values.shape
         last = jax.nn.one_hot(jnp.full(stack, inputs - 1), inputs, dtype=values.dtype)
-        u = block.rotate_inputs(last)
+        u = linalg.rotate(last, block.basis_a)
         self.u = u[:, :, None] / jnp.linalg.norm(u, axis=1)[:, None, None]
         # Where one of the two is a constant, `c` is the limit of its ratio to that one's shift.
         self.held, held_bias = jnp.isinf(self.weight), jnp.isinf(self.bias)
@@ -98,8 +93,8 @@ class _Layer:
 
     def one_row_quadratic(self, outer: Outer) -> Array:
         """`(n, k, k)`, where an example's gradients are all `a gᵀ` with one `a`."""
-        a, g = outer.factors()
-        a, g = self.block.rotate_inputs(a[:, 0, 0]), self.block.rotate_outputs(g[:, :, 0])
+        a, g = self.block.sides(outer)
+        a, g = a[:, 0, 0], g[:, :, 0]
         weights = einsum("nsi,sio->nso", a**2, self.inverse)
         if self.apart:
             weights -= self.gain[None, :, 0] * einsum("nsi,sio->nso", a, self.z) ** 2
@@ -107,14 +102,11 @@ class _Layer:
 
     def quadratic(self, example: Gradients, place: Place) -> Array:
         """`(k, k)`, for the rows of one example."""
-        outer = example.outer(place)
-        # Few rows are cheaper to rotate than their gradient; many are not.
-        if outer and outer.rows < min(outer.shape[1:]):
-            a, g = outer.factors()
-            rotated = self.block.rotate_inputs(a), self.block.rotate_outputs(g)
-            x = Outer((rotated,), outer.shape).matrices()[0]
+        if outer := example.outer(place):
+            x = self.block.coordinates(outer)
         else:
-            x = jax.vmap(self.block.rotate)(example.matrices(place)[0])
+            leaves = {k: x[0] for k, x in example.leaves([r.name for r in place.regions]).items()}
+            x = jax.vmap(lambda v: self.block.rotate(place.take(v)))(leaves)
         plain = inner(x * self.inverse[None], x)
         if not self.apart:
             return plain
@@ -122,16 +114,15 @@ class _Layer:
         return plain - inner(self.gain[None] * overlap, overlap)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@trees.record
 class Blockwise(Definite):
     """For the `blocks` of `Eigenfactors`. Entries outside them have the shift alone."""
 
     blocks: Statistics
     shift: Shift
-    layout: Layout = dataclasses.field(metadata=_STATIC)
-    space: Space = dataclasses.field(metadata=_STATIC)
-    names: tuple[str, ...] = dataclasses.field(metadata=_STATIC)
+    layout: Layout = jax.tree.static()
+    space: Space = jax.tree.static()
+    names: tuple[str, ...] = jax.tree.static()
 
     def __post_init__(self) -> None:
         for place in self.layout.blocks:
@@ -144,9 +135,7 @@ class Blockwise(Definite):
 
     def _layers(self) -> dict[Place, _Layer]:
         places = [x for x in self.layout.blocks if x.weight.name in self.names]
-        return {
-            x: _Layer(Eigen.load(self.blocks[x.name]), x, self.shift, self.space) for x in places
-        }
+        return {x: _Layer(Eigen(**self.blocks[x.name]), x, self.shift, self.space) for x in places}
 
     def _values(self, name: str) -> Array:
         return blocks.load(self.blocks[name]).eigenbasis().eigenvalues
@@ -182,9 +171,8 @@ class Blockwise(Definite):
         return self._assemble(rest, lambda place, layer: layer.root(place.take(v)))
 
     def diagonal(self) -> Vector:
-        return self._assemble(
-            {k: 1 / x for k, x in self._rest().items()}, lambda _, x: x.diagonal()
-        )
+        rest = {k: 1 / x for k, x in self._rest().items()}
+        return self._assemble(rest, lambda _, layer: layer.diagonal())
 
     def logdet(self) -> Array:
         layers = [layer.logdet() for layer in self._layers().values()]
@@ -201,13 +189,14 @@ class Blockwise(Definite):
             leaves = example.leaves(rest).items()
             return total(inner(x[0] / rest[name][None], x[0]) for name, x in leaves)
 
-        rest = self._rest()
-        parts = [rows.each(outside, sum(x.size for x in rest.values()))] if rest else []
+        rest, passes = self._rest(), rows.size[1]
+        size = sum(x.size for x in rest.values())
+        parts = [map_alone(outside, rows, passes * size)] if rest else []
         for place, layer in self._layers().items():
             outer = rows.outer(place)
             if outer and outer.rows == 1 and outer.terms[0][0].shape[1] == 1:
                 parts.append(layer.one_row_quadratic(outer))
             else:
                 own = functools.partial(layer.quadratic, place=place)
-                parts.append(rows.each(own, layer.inverse.size))
+                parts.append(map_alone(own, rows, passes * layer.inverse.size))
         return total(parts)

@@ -1,26 +1,23 @@
 """A small matrix that is known by its products, made dense and solved exactly."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import lu_factor, lu_solve
 
-from jaxcurv._core import kernels
+from jaxcurv._core import kernels, trees
 from jaxcurv._matrices.base import Space, iterating
 from jaxcurv._matrices.inverses import Inverse, Vectors
 from jaxcurv._matrices.restricted import Restricted
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@trees.record
 class Dense(Inverse):
     """An LU factorisation, and not Cholesky's, since a Hessian may be indefinite."""
 
     factors: tuple[Array, Array]
-    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
-    space: Space = dataclasses.field(metadata={"static": True})
+    names: tuple[str, ...] = jax.tree.static()
+    space: Space = jax.tree.static()
 
     @property
     def singular(self) -> Array:

@@ -15,6 +15,7 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse import linalg as sparse
 from jax.typing import ArrayLike
 
+from jaxcurv._core import trees
 from jaxcurv._core.checks import positive_integer
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import Bundle, PyTree
@@ -70,7 +71,7 @@ def solve(
     leaves = matrix.space.read(v)
     x, residual = _solve(matrix, leaves, damping, preconditioner, tol, method, steps)
     remedy = 'Raise max_steps or damping, or pass a preconditioner or method="gmres".'
-    if not isinstance(residual, jax.core.Tracer) and not np.isfinite(residual):
+    if not trees.is_traced(residual) and not np.isfinite(residual):
         remedy = _cause(matrix, preconditioner, x, leaves) or remedy
     warn(residual <= tol, residual, "solve", remedy)
     return Solution(matrix.space.write(x, v), residual, residual <= tol)
@@ -81,7 +82,7 @@ def tolerance(matrix: Matrix, tol: float | None) -> float:
 
 
 def warn(converged: Array, residual: Array, name: str, remedy: str) -> None:
-    if not isinstance(converged, jax.core.Tracer) and not converged:
+    if not trees.is_traced(converged) and not converged:
         message = f"{name} did not converge: the residual is {residual.max():.1e}. {remedy}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
@@ -113,7 +114,7 @@ def _solve(
     matrix: Matrix, v: dict, damping: Any, preconditioner: Any, tol: float, method: str, steps: int
 ) -> tuple[dict, Array]:
     product = matrix.prepare()
-    basis = preconditioner.eigh() if isinstance(preconditioner, Factors) else preconditioner
+    basis = preconditioner and preconditioner._decompose()
     whole = replicated(lambda v: {name: x.astype(matrix.space.dtype) for name, x in v.items()})
     b, unravel = ravel_pytree(whole(v))
     size = unit_of(b)
@@ -136,12 +137,9 @@ def _solve(
         own = unit_of(inverse_of(b))
         options["M"] = lambda x: inverse_of(x) / own
     if method == "gmres":
-        restart = min(steps, _GMRES_VECTORS)
-        options, steps = (
-            options | {"restart": restart, "solve_method": "incremental"},
-            steps // restart,
-        )
-    on_host = matrix.streams and not isinstance(unit, jax.core.Tracer)
+        options |= {"restart": min(steps, _GMRES_VECTORS), "solve_method": "incremental"}
+        steps //= options["restart"]
+    on_host = matrix.streams and not trees.is_traced(unit)
     solver = functools.partial(_on_host, method) if on_host else getattr(sparse, method)
     x, _ = solver(damped, b, maxiter=steps, **options)
     # The residual is that of what is returned, which may lie beyond the dtype's range.
@@ -160,10 +158,8 @@ def _on_host(method: str, product: Callable, b: Array, tol: float, **options: An
         )
 
     options = {k: operator(x) if k == "M" else x for k, x in options.items() if k != "solve_method"}
-    solver = getattr(scipy.sparse.linalg, method)
-    return jnp.asarray(
-        solver(operator(product), np.array(b), rtol=tol, **options)[0], b.dtype
-    ), None
+    x, _ = getattr(scipy.sparse.linalg, method)(operator(product), np.array(b), rtol=tol, **options)
+    return jnp.asarray(x, b.dtype), None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,7 +1,5 @@
 """`RᵀR + Λ`, where the rows of `R` are eigenvectors times the roots of their eigenvalues."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -12,11 +10,8 @@ from jaxcurv._core.linalg import einsum
 from jaxcurv._matrices.base import Space
 from jaxcurv._matrices.inverses import Definite, Shift, Vector, log_of_finite, shift_of
 
-_STATIC = {"static": True}
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@trees.record
 class Woodbury(Definite):
     """`A = Λ^½ (I + BᵀB) Λ^½` with `B = RΛ^-½`, by way of the small matrix `I + BBᵀ = LLᵀ`.
 
@@ -26,8 +21,8 @@ class Woodbury(Definite):
     rows: Array
     shift: Array
     lower: Array
-    names: tuple[str, ...] = dataclasses.field(metadata=_STATIC)
-    space: Space = dataclasses.field(metadata=_STATIC)
+    names: tuple[str, ...] = jax.tree.static()
+    space: Space = jax.tree.static()
 
     @classmethod
     def of(
@@ -35,10 +30,8 @@ class Woodbury(Definite):
     ) -> "Woodbury":
         """`vectors` has the columns of `names`. If it is `whole`, its rows are orthonormal."""
         each = {k: jnp.broadcast_to(shift_of(shift, k), space.floats[k].shape) for k in names}
-        diagonal, rows = (
-            trees.ravel(each, names).astype(values.dtype),
-            jnp.sqrt(values)[:, None] * vectors,
-        )
+        diagonal = trees.ravel(each, names).astype(values.dtype)
+        rows = jnp.sqrt(values)[:, None] * vectors
         if whole and not isinstance(shift, dict):
             return cls(rows, diagonal, jnp.diag(jnp.sqrt(1 + values / shift)), names, space)
         small = einsum("ip,jp->ij", rows / diagonal[None], rows)
@@ -67,8 +60,7 @@ class Woodbury(Definite):
         return self.log_ratio() + log_of_finite(self.shift)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@trees.record
 class FullRank(Definite):
     """With all the eigenpairs, the root is a dense `matrix`. Nothing cancels, however small `Λ`."""
 

@@ -15,6 +15,7 @@ from jaxcurv._core import checks, kernels, replicas
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.shards import Shards, divided, pinned
 from jaxcurv._core.trees import PyTree, keep_unless
+from jaxcurv._estimation import modes
 from jaxcurv._estimation.options import Options, selection
 from jaxcurv._estimation.passes import outline
 from jaxcurv._layers.plan import Plan
@@ -99,8 +100,16 @@ class Scaling:
 
     def plan(self, params: PyTree, leaves: Named) -> Plan:
         """The blocks of `leaves` on the example."""
-        example = self.example_params, self.example_args
-        return sources.example_plan(self.options, params, *example, list(leaves))
+        remedy = "Build it with example_params=params."
+        whole = inputs.whole_params(params, self.example_params, remedy)
+        plan = self.options.plan(whole, self.example_args, list(leaves))
+        modes.check_marks(self.options.kind, plan.model.marks)
+        if not plan.layout.blocks and not plan.layout.diagonals:
+            raise ValueError(
+                "None of this optimizer's parameters has curvature. Select with wrt, and do not "
+                "freeze, at least one on which a marked loss depends."
+            )
+        return plan
 
     def init(self, params: PyTree) -> ScaleByKfacState:
         leaves = inputs.floats(params)
@@ -212,12 +221,8 @@ class Descent:
                 # The cost is two forward passes, so it is paid only when the factors are inverted.
                 measure = functools.partial(self._measure, source, roles, state, grads, stacked)
                 measured = lax.cond(good & inverted, measure, lambda: measured)
-            return (
-                stacked,
-                rate,
-                good,
-                state._replace(reduction_ratio=measured[0], feedback=measured[1]),
-            )
+            state = state._replace(reduction_ratio=measured[0], feedback=measured[1])
+            return stacked, rate, good, state
 
         stacked, rate, good, state = self.scaling.refresher.update(
             old.curvature, source, old.count, old.key, grads, damping_scale, roles.tables, advance

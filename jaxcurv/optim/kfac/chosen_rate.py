@@ -17,7 +17,6 @@ from jax import Array
 
 from jaxcurv._core import kernels, linalg, replicas
 from jaxcurv._tracing.model import Model
-from jaxcurv.optim.inputs import own_zeros
 from jaxcurv.optim.kfac import steps
 from jaxcurv.optim.kfac.feedback import STEADY, Feedback
 from jaxcurv.optim.kfac.momentum import Momentum
@@ -49,7 +48,7 @@ DECLINE_STEPS = 25
 
 
 @dataclasses.dataclass(frozen=True)
-class ChosenRate:
+class ChosenRate(steps.StepRule):
     """`kfac` explains each field. A bound that was given replaces the chosen one."""
 
     schedule: Any
@@ -76,7 +75,7 @@ class ChosenRate:
         """
         if not all(mark.loss.saturates for mark in model.marks):
             return np.inf
-        pairs = zip(model.marks, model.weights(own_zeros(axis_name)), strict=True)
+        pairs = zip(model.marks, model.weights(axis_name), strict=True)
         chance = sum(np.log(max(classes(mark), 2)) * abs(w).sum() for mark, w in pairs)
         return replicas.pmean(chance, axis_name)
 

@@ -10,7 +10,6 @@ from jax import Array, lax
 from jaxcurv._core import replicas, trees
 from jaxcurv._core.shards import Shards
 from jaxcurv._core.trees import PyTree
-from jaxcurv._estimation import modes
 from jaxcurv._estimation.estimator import own_params
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import Passes, outline
@@ -19,7 +18,6 @@ from jaxcurv._matrices.factors import Factors, without_experts
 from jaxcurv._matrices.layout import Layout
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv._tracing.channels_last import channels_last
-from jaxcurv._tracing.model import check_total
 from jaxcurv.optim.inputs import check_args, whole_params
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 
@@ -31,21 +29,6 @@ loss_fn, or pass ready factors=. If you did, something on the way dropped them:
   optax.MultiSteps inside a chain does. Put it outermost: optax.MultiSteps(optax.chain(...), k).
   optax.lookahead does, and contrib.sam. Build it inside your step, around tx with the batch \
 bound: tx._replace(update=functools.partial(tx.update, loss_args=(x, y)))."""
-
-
-def example_plan(
-    options: Options, params: PyTree, example_params: PyTree, example_args: tuple, names: list[str]
-) -> Plan:
-    """The blocks of the parameters `names`, on the example."""
-    whole = whole_params(params, example_params, "Build it with example_params=params.")
-    plan = options.plan(whole, example_args, names)
-    modes.check_marks(options.kind, plan.model.marks)
-    if not plan.layout.blocks and not plan.layout.diagonals:
-        raise ValueError(
-            "None of this optimizer's parameters has curvature. Select with wrt, and do not "
-            "freeze, at least one on which a marked loss depends."
-        )
-    return plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,21 +61,12 @@ def before_and_after(options: Options, whole: PyTree, args: tuple, step: Named) 
     )
     before, with_floats = trees.select(own_params(whole, axis_name), trees.is_inexact)
     after, _ = trees.select(own_params(moved, axis_name), trees.is_inexact)
-
-    @channels_last
-    def loss(floats: list[Array]) -> Array:
-        return check_total(options.loss_fn(with_floats(floats), *args), options.has_aux)[0]
-
+    loss = channels_last(lambda floats: options.total(with_floats(floats), args)[0])
     return replicas.pmean(lax.scan(lambda x, _: (after, loss(x)), before, length=2)[1], axis_name)
 
 
 def source(
-    options: Options,
-    grads: Named,
-    params: PyTree,
-    loss_args: Any,
-    factors: Any,
-    loss_params: PyTree,
+    options: Options, grads: Named, params: PyTree, loss_args: Any, factors: Any, loss_params: Any
 ) -> Source:
     """Reads `update`'s arguments, for an optimizer of the parameters that have `grads`."""
     axis_name = options.axis_name

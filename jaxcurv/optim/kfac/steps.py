@@ -1,8 +1,9 @@
 """Step rules say how far to go along a direction: their interface, and that for a given rate."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -66,42 +67,37 @@ class Rates(NamedTuple):
     gain: Array
 
 
-class StepRule(Protocol):
+class StepRule(abc.ABC):
+    """A rule gives its `rates`, and may change the other answers."""
+
     def orthogonalizes(self, roles: Roles) -> bool:
         """The default of `orthogonalize`."""
+        return False
 
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
         """A multiplier of the chosen damping."""
+        return feedback.remaining
 
     def loss_ceiling(self, model: Model, axis_name: AxisName) -> Array | float:
         """The most that counts as the first loss."""
+        return np.inf
 
     def row_weights(self, inverse: Array) -> Array | float:
         """How much each row of a stack counts in the trust region, given the damped `A⁻¹`."""
+        return 1
 
+    @abc.abstractmethod
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
         """How far to go along the proposed direction."""
 
 
 @dataclasses.dataclass(frozen=True)
-class GivenRate:
+class GivenRate(StepRule):
     """The user's learning rate. Either bound shortens the step as a whole."""
 
     learning_rate: Any
     trust_radius: Any
     norm_constraint: Any
-
-    def orthogonalizes(self, roles: Roles) -> bool:
-        return False
-
-    def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
-        return feedback.remaining
-
-    def loss_ceiling(self, model: Model, axis_name: AxisName) -> Array | float:
-        return np.inf
-
-    def row_weights(self, inverse: Array) -> Array | float:
-        return 1
 
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
         count = proposal.count

@@ -24,19 +24,10 @@ from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim import inputs
 from jaxcurv.optim.inputs import Named
+from jaxcurv.optim.natural_gradient import systems
 from jaxcurv.optim.natural_gradient.gradient import Chain
 from jaxcurv.optim.natural_gradient.steps import Bound, Direction, Search, Settings
-from jaxcurv.optim.natural_gradient.systems import (
-    BatchSpace,
-    Gradient,
-    MatrixFree,
-    ParameterSpace,
-    Part,
-    System,
-    dot,
-    gauss_newton,
-    plus,
-)
+from jaxcurv.optim.natural_gradient.systems import BatchSpace, Gradient, System, dot, plus
 from jaxcurv.optim.objective import Objective, checked_trace
 
 __all__ = ["NaturalGradientState", "natural_gradient"]
@@ -118,8 +109,10 @@ class _Optimizer:
         held = [x.held for x in sources] or [MAX_DENSE_ROWS]
         at_once = [x.held if x.by_columns else x.held // x.count for x in sources] or held
         if width <= min(height, self.max_size) and max(at_once) <= MAX_DENSE_ROWS // 2:
-            return ParameterSpace(gauss_newton(sources, axis_name), given is None, tuple(grads))
-        parts = [Part.of(x, axis_name) for x in sources if sum(held) <= MAX_DENSE_ROWS // 2]
+            return systems.ParameterSpace(
+                systems.gauss_newton(sources, axis_name), given is None, tuple(grads)
+            )
+        parts = [systems.Part.of(x, axis_name) for x in sources if sum(held) <= MAX_DENSE_ROWS // 2]
         if parts and height <= self.max_size:
             return replicated(lambda parts: BatchSpace.of(parts, axis_name))(parts)
         wrt = _like(objective.whole, dict.fromkeys(grads, True), False)
@@ -130,7 +123,7 @@ class _Optimizer:
         room = self.max_size - count * sum(passes)
         sweeps = room > 0 and all(x.loss.residual and not x.loss.centered for x in marks)
         sweep = (parts, math.ceil(height / room), axis_name) if sweeps and parts else ()
-        return MatrixFree(product, eps ** (2 / 3), self.max_iterations, *sweep)
+        return systems.MatrixFree(product, eps ** (2 / 3), self.max_iterations, *sweep)
 
     def _gradient(
         self, objective: Objective, system: System, grads: Named, own: Named
@@ -145,9 +138,7 @@ class _Optimizer:
                 else zeros
             )
             # Rows have no negative weights, and centred rows no mean. Then `grads` stands as it is.
-            negative = sum(
-                jnp.sum(w < 0) for w in objective.model.weights(inputs.own_zeros(axis_name))
-            )
+            negative = sum(jnp.sum(w < 0) for w in objective.model.weights(axis_name))
             splits = system.is_centred() & (replicas.pmean(1.0 * negative, axis_name) == 0)
             exact = plus(rest, 1, system.gradient(zeros))
             exact, rest = (trees.keep_unless(splits, x, own) for x in (exact, rest))
@@ -349,11 +340,9 @@ def natural_gradient(
         weight_decay,
         complex_parts.mask_of_parts(mask),
     )
-    real, split, join = (
-        inputs.transformation(optimizer.init, optimizer.update, frozen),
-        complex_parts.split,
-        complex_parts.join,
-    )
+    real = inputs.transformation(optimizer.init, optimizer.update, frozen)
+    split = complex_parts.split
+    join = complex_parts.join
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple:
         extra |= {"loss_params": split(extra.get("loss_params"))}

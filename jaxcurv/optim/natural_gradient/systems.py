@@ -30,8 +30,6 @@ from jaxcurv._matrices import outer
 from jaxcurv._matrices.gradients import Gradients
 from jaxcurv.optim.inputs import Named
 
-_STATIC = {"static": True}
-
 
 class System(Protocol):
     """What the optimizer needs of the matrix. Vectors and results are the same on all replicas."""
@@ -103,8 +101,7 @@ class Part(NamedTuple):
 
     def centred(self, axis_name: AxisName) -> Gradients:
         """The rows less their mean, if they can be held. Their kernel then cancels less."""
-        size = math.prod(self.rows.size) * sum(math.prod(x) for _, x in self.rows.shapes)
-        if not len(self.means) or size > 4 * PIECE:
+        if not len(self.means) or math.prod(self.rows.size) * self.rows.width > 4 * PIECE:
             return self.rows
         leaves = self.rows.leaves()
         for mean in self.means:
@@ -144,8 +141,7 @@ def _solve(matrix: Array, damping: Array) -> Callable[[Array], Array]:
     return lambda v: cho_solve((root, True), v.astype(root.dtype))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@trees.record
 class BatchSpace:
     """Woodbury's identity: `(G + λI)⁻¹ (Rᵀρ + λv) = v + Rᵀ(RRᵀ + λI)⁻¹ (ρ − Rv)`.
 
@@ -162,7 +158,7 @@ class BatchSpace:
     kernel: Array
     residuals: Array
     trace: Array
-    axis_name: AxisName = dataclasses.field(metadata=_STATIC)
+    axis_name: AxisName = jax.tree.static()
 
     @classmethod
     def of(cls, parts: list[Part], axis_name: AxisName) -> "BatchSpace":
@@ -231,8 +227,7 @@ def _centre(means: Array, x: Array) -> Array:
     return x - linalg.einsum("cr,cs,s...->r...", means, means, x) if len(means) else x
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@trees.record
 class ParameterSpace:
     """`G` itself, over the parameters `names` in that order.
 
@@ -241,8 +236,8 @@ class ParameterSpace:
     """
 
     matrix: Array
-    guarded: bool = dataclasses.field(metadata=_STATIC)
-    names: tuple[str, ...] = dataclasses.field(metadata=_STATIC)
+    guarded: bool = jax.tree.static()
+    names: tuple[str, ...] = jax.tree.static()
 
     def _apply(self, f: Callable[[Array], Array], v: Named) -> Named:
         stops = np.cumsum([v[name].size for name in self.names])[:-1].tolist()

@@ -1,4 +1,4 @@
-"""Everything that depends on how a release of JAX spells its jaxprs."""
+"""All that differs between releases of JAX: how they spell jaxprs, and the compiler's options."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,6 +17,15 @@ _OBJECTS = {
     "CustomVJPTraced": "custom_vjp_call",
     "RematTraced": "remat",
 }
+# JAX 0.10's CPU compiler has two generators of kernels, and two libraries for convolutions. By
+# default it takes those that need up to twice the time. Later releases have no such options.
+_QUICKER = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    ),
+}
+COMPILER_OPTIONS = _QUICKER if jax.__version_info__ < (0, 11) else None
 
 
 def transposes_remat() -> bool:
@@ -45,9 +54,9 @@ def body_of(eqn: core.JaxprEqn) -> Any:
     return params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"]
 
 
-def source_file(eqn: core.JaxprEqn) -> str:
-    """The file that defines the function which an equation calls, if JAX knows it."""
-    return open_jaxpr(body_of(eqn))[0].debug_info.func_filename or ""
+def debug_info(eqn: core.JaxprEqn) -> Any:
+    """The `func_name` and the `func_filename` of the function which an equation calls."""
+    return open_jaxpr(body_of(eqn))[0].debug_info
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence]:
@@ -77,8 +86,3 @@ def primitives_within(eqn: core.JaxprEqn) -> Iterator[str]:
     for jaxpr in core.jaxprs_in_params({"body": body_of(eqn)} if "traced" in params else params):
         for inner in jaxpr.eqns:
             yield from primitives_within(inner)
-
-
-def function_name(eqn: core.JaxprEqn) -> str:
-    """The name of the function which an equation calls."""
-    return open_jaxpr(body_of(eqn))[0].debug_info.func_name
