@@ -21,8 +21,10 @@ from jaxcurv._tracing.counts import Count, Means
 Counter = Callable[[Bundle, Bundle], list[Count | None]]
 
 _FAULTS = (
-    'it is a sum over the batch, and not a mean. Pass reduction="sum"',
-    "it is not a mean, but a function of means, such as a root. Pool the means, and then apply it",
+    "it is not seen to be a mean. It may be a function of means, such as a root, or rank the "
+    "examples, or divide by what the parameters change. Pool the means, and then apply it",
+    "it is a sum over the batch, or its divisor is not in proportion to the batch's size. For a "
+    'sum, pass reduction="sum"',
     "its terms divide by counts that are not in proportion from batch to batch. Give each term a "
     "Dataset or a result of its own, or divide by the counts of the whole set and pass "
     'reduction="sum"',
@@ -51,16 +53,16 @@ def _tally(old: _Tally | None, found: Count, index: Any, batch: Bundle) -> tuple
     lengths = jnp.array([n for x in batch.arrays for n in x.shape[1:]], float).sum()
     within = jnp.asarray(found.within, float)
     first = True if old is None else old.count == 0
-    old = old or _Tally(within, within, lengths, *jnp.zeros((2, 5)))
+    old = old or _Tally(within, within, lengths, *jnp.zeros((2, 6)))
     old = old._replace(
         within=jnp.where(first, within, old.within), lengths=jnp.where(first, lengths, old.lengths)
     )
     # Examples of other lengths cannot be joined. Each then counts as much as one of the first.
     joins = lengths == old.lengths
     weight = found.count * jnp.where(joins, 1, old.within / within)
-    fixed = [index * found.is_sum, index * (1 - found.is_mean), found.ratios, weight, found.size]
-    values = jnp.array(fixed, float)
-    counts = (weight != 0) & jnp.array([1, 1, 1, joins, joins], bool)
+    flags = [index * (1 - found.is_mean), index * found.is_sum, found.ratios]
+    values = jnp.array([*flags, weight, found.size, jnp.log(found.per_loss)], float)
+    counts = (weight != 0) & jnp.array([1, 1, 1, joins, joins, joins], bool)
     least, most = (
         jnp.where(first, values, jnp.where(counts, f(x, values), x))
         for f, x in [(jnp.minimum, old.least), (jnp.maximum, old.most)]
@@ -131,9 +133,10 @@ def _add(counter: Counter, call: Bundle, key: Any, total: Any, index: Any, batch
 @kernels.jit
 def _finish(total: PyTree, tallies: tuple) -> tuple[PyTree, Array]:
     """The means, and which of `_FAULTS` they have."""
-    is_sum, bent, ratios, counts, sizes = jnp.stack([x.most - x.least for x in tallies if x]).T
-    is_sum = (is_sum > 0) | ((counts == 0) & (sizes > 0))
-    faults = jnp.stack([is_sum, bent > 0, ratios > 1e-4]).any(1)
+    ranges = jnp.stack([x.most - x.least for x in tallies if x])
+    bent, is_sum, ratios, counts, sizes, per_loss = ranges.T
+    is_sum = (is_sum > 0) | ((counts == 0) & (sizes > 0)) | (per_loss > 1e-4)
+    faults = jnp.stack([bent > 0, is_sum, ratios > 1e-4]).any(1)
     return _weigh(total, [x and linalg.ratio(1, x.count, jnp.nan) for x in tallies]), faults
 
 

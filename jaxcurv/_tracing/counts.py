@@ -20,7 +20,16 @@ from jaxcurv._core import trees
 from jaxcurv._core.trees import Bundle
 from jaxcurv._tracing import axes, views
 from jaxcurv._tracing.evaluate import Evaluator, Scope, private_copies, read
-from jaxcurv._tracing.graph import Node, Op, build, downstream, lengths, needed, walk
+from jaxcurv._tracing.graph import (
+    Node,
+    Op,
+    build,
+    downstream,
+    has_derivative,
+    lengths,
+    needed,
+    walk,
+)
 
 _MOVES = {*views.RULES, "neg", "stop_gradient"} - {"mark"}
 _SUMS = {"add", "add_any", "sub", "select_n", "reduce_sum", "cumsum", "pad"}
@@ -60,7 +69,8 @@ class Count(NamedTuple):
         count: The batch's weight.
         within: The factor of it that comes from the lengths of the examples themselves.
         ratios: A checksum of the ratios between the counts of the terms.
-        size: The number of marked losses, or 0 if the count depends on the batch's values.
+        size: The number of marked losses, or 0 if the count is seen to be of something else.
+        per_loss: The count over that number, where all arrays have one length; otherwise 1.
         is_sum: Whether a term divides by nothing.
         is_mean: Whether all terms are means or sums at all.
     """
@@ -69,6 +79,7 @@ class Count(NamedTuple):
     within: Any = 1.0
     ratios: Any = 0.0
     size: Any = 0
+    per_loss: Any = 1.0
     is_sum: Any = False
     is_mean: Any = True
 
@@ -98,6 +109,18 @@ def _literal(node: Node) -> float | None:
     return {"mul": x * y, "div": x / (y or 1), "max": max(x, y)}[op.name]
 
 
+def _is_total(node: Node) -> bool:
+    """Whether `node` is a sum, or what one leaves of a constant, as in `size - padding.sum()`."""
+    op = node.op
+    rest = op and op.name == "sub" and _literal(op.inputs[0]) is not None
+    return bool(op and (op.name == "reduce_sum" or rest))
+
+
+def _differentiates(nodes: Iterable[Node], sources: Iterable[Node]) -> bool:
+    """Whether any of `nodes` has a derivative with respect to one of `sources`."""
+    return not needed(nodes, has_derivative).isdisjoint(x for x in sources if x.inexact)
+
+
 class Means:
     """The means that `f(*args, *batch, **options)` takes. `call` holds those three."""
 
@@ -110,8 +133,11 @@ class Means:
         self.program = program = build(jax.make_jaxpr(run)(batch, call))
         self.ops, self.inputs = list(walk(program.ops)), program.inputs[: len(batch.arrays)]
         self.varying = downstream(self.ops, self.inputs)
-        marks = {op.outputs[0] for op in self.ops if op.name == "mark"} & self.varying
-        self.marked = downstream(self.ops, marks)
+        self.marks = {op.outputs[0] for op in self.ops if op.name == "mark"} & self.varying
+        self.marked = downstream(self.ops, self.marks)
+        f, args, _ = call.open()
+        start, stop = (len(Bundle.of((batch, f, args[:n])).arrays) for n in (0, 1))
+        self.params = program.inputs[start:stop]
         self._found: dict[tuple[Node, bool], list[_Term]] = {}
         self._pools, self._leads = functools.cache(self._pools), functools.cache(self._leads)  # type: ignore[method-assign]
 
@@ -148,7 +174,7 @@ class Means:
             return self._inverse(op.inputs[0], within)
         if self._pools(node):
             hidden = any(x.name != "remat" for x in op.ancestors) if op else False
-            sound = not hidden and node not in self.marked
+            sound = not hidden and not _differentiates([node], self.marks)
             return _Term(divisors=(node,) if sound else (), sound=sound)
         if op and op.name == "mul":
             return _Term.times(*(self._inverse(x, within) for x in op.inputs))
@@ -191,8 +217,28 @@ class Means:
         if op and name == "integer_pow" and op.params["y"] == -1:
             return [self._inverse(op.inputs[0], False)]
         size = node.size * math.prod(lengths(op.scans)) if op and node in self.marked else 0
-        pooled = op and top and name != "mark" and (node in self.marked or self._is_mean(node))
-        return [_Term(size=size, sound=not (pooled and self._pools(node)))]
+        pooled = op and top and name != "mark" and self._pools(node) and self._is_summary(node)
+        return [_Term(size=size, sound=not pooled and not self._ranks(node))]
+
+    def _is_summary(self, node: Node) -> bool:
+        """Whether `node` is a function of the marked losses, of a mean, or of a total."""
+        sums = (x for x in needed([node]) & self.varying if x.op and x.op.name == "reduce_sum")
+        return node in self.marked or self._is_mean(node) or (not node.shape and any(sums))
+
+    def _ranks(self, node: Node) -> bool:
+        """Whether `node` orders the examples of a batch, as to keep the hardest."""
+        op = node.op
+        if op is None or op.name not in ("sort", "top_k") or op.scans:
+            return False
+        axis = op.params.get("dimension", op.params.get("axis", -1)) % len(node.shape)
+        return len(node.shape) == 1 or self._leads(op.inputs[0], axis)
+
+    def _counts_another_array(self, count: float) -> bool:
+        """Whether the losses are divided by some array's length, as a graph's nodes by graphs."""
+        ops = [op for op in self.ops if op.name == "div" and op.outputs[0] in self.marked]
+        divisors = [count, *filter(None, (_literal(op.inputs[1]) for op in ops))]
+        sizes = [len(x) for x in trees.batch_arrays(self.batch.arrays) if len(x)]
+        return any(round(x, 3) % n == 0 for x in divisors for n in sizes if n > 1 or x == 1)
 
     def _is_mean(self, node: Node, depth: int = 8) -> bool:
         """Whether `node` is made, entry by entry, of a sum over the batch and a division."""
@@ -214,11 +260,13 @@ class Means:
         entrywise = [x for x in op.inputs if x.size <= node.size and op.name not in axes.PRODUCTS]
         return any(self._is_mean(x, depth - 1) for x in entrywise)
 
-    def _count(self, node: Node | None, only_marked: bool = False) -> Count:
+    def _count(self, node: Node | None, only_marked: bool = False, derived: bool = False) -> Count:
+        """If the result is `derived` from `node`, the parameters must not move its divisors."""
         terms = [x for x in self._terms(node, True) if x.number != 0] if node else []
         terms = [x for x in terms if x.size or not only_marked or not self.marked]
-        is_mean = all(x.sound for x in terms)
-        is_sum = any(x.size > 1 and x.number is None and not x.divisors for x in terms)
+        moves = derived and _differentiates([y for x in terms for y in x.divisors], self.params)
+        is_mean = all(x.sound for x in terms) and not moves
+        is_sum = is_mean and any(x.size > 1 and x.number is None and not x.divisors for x in terms)
         terms = [x for x in terms if x.size or x.number or x.divisors]
         shared = len({len(x) for x in trees.batch_arrays(self.batch.arrays)}) < 2
         if not terms or (shared and not any(x.size or x.divisors for x in terms)):
@@ -232,27 +280,28 @@ class Means:
             count = jnp.asarray(1 / (term.number or 1), float)
             for divisor in term.divisors:
                 count *= abs(jnp.ravel(read(scope, divisor))).astype(float)
-            own = needed(term.divisors, lambda x: not (x.op and x.op.name == "reduce_sum"))
-            sums = [x for x in own if isinstance(x, Node) and x.op and x.op.name == "reduce_sum"]
-            if len(sums := [x for x in sums if x in self.varying and x in scope]) == 1:
+            own = needed(term.divisors, lambda x: not _is_total(x)) & self.varying
+            if len(sums := [x for x in own if _is_total(x) and x in scope]) == 1:
                 # `maximum(mask.sum(), 1)` only guards a batch of padding, which counts as nothing.
                 total = abs(jnp.ravel(scope[sums[0]])).astype(float)
                 count = jnp.where(total.any(), count, 0)
-                ratios.append(jnp.log(count.sum() / total.sum()))
+                ratios += [jnp.log(count.sum() / total.sum())] * (sums[0].op.name != "sub")
             counts.append(jnp.ravel(count))
         every = jnp.nan_to_num(jnp.concatenate(counts))
         logs = jnp.log(jnp.maximum(every / every.max(), 1e-30))
         shares = np.cos(np.arange(len(every))) + 2
-        checksum = jnp.average(logs, weights=shares) + jnp.nan_to_num(sum(ratios)) / max(
-            len(ratios), 1
-        )
-        size = 0 if any(x.divisors for x in terms) else max(x.size for x in terms)
-        within = 1 / min(x.within for x in terms)
-        return jax.lax.stop_gradient(Count(every.max(), within, checksum, size, is_sum, is_mean))
+        checksum = jnp.average(logs, weights=shares)
+        checksum += jnp.nan_to_num(sum(ratios)) / max(len(ratios), 1)
+        fixed, size = max(1 / (x.number or 1) for x in terms), max(x.size for x in terms)
+        if any(x.divisors for x in terms) or (not shared and self._counts_another_array(fixed)):
+            size = 0
+        within, per_loss = 1 / min(x.within for x in terms), fixed / size if size and shared else 1
+        found = Count(every.max(), within, checksum, size, per_loss, is_sum, is_mean)
+        return jax.lax.stop_gradient(found)
 
     def of_loss(self, only_marked: bool) -> Count:
         """That of the first result, or of its marked terms."""
-        return self._count(self.program.outputs[0], only_marked)
+        return self._count(self.program.outputs[0], only_marked, derived=not only_marked)
 
     def of_gradients(self) -> Count:
         """That of the loss behind them: the first result, or a total that served nothing else."""
@@ -261,7 +310,7 @@ class Means:
         unused = [x for op in self.program.ops for x in op.outputs if x not in used][::-1]
         scalars = [x for x in (*outputs[:1], *unused, *outputs) if not x.shape]
         fits = (lambda x: x in self.marked) if self.marked else self._is_mean
-        return self._count(next(filter(fits, scalars), None))
+        return self._count(next(filter(fits, scalars), None), derived=True)
 
     def of_results(self) -> list[Count | None]:
         """That of each array in the result, or `None` unless it is seen to be a mean of its own."""

@@ -42,6 +42,11 @@ MEANS = {
     "where": lambda x, m: x.mean(where=m),
     "average": lambda x, m: jnp.average(x, weights=0.5 + m),
     "masked in each example": lambda x, m: ((x * m).sum(1) / (1 + m.sum(1))).mean(),
+    "nanmean": lambda x, m: jnp.nanmean(jnp.where(m, x, jnp.nan)),
+    "all but the padding": lambda x, m: (x * m).sum() / (m.size - (~m).sum()),
+    "the share that is not padding": lambda x, m: (x * m).mean() / (1 - (1.0 * ~m).mean()),
+    "above a threshold": lambda x, m: (x * (x > 0.01)).sum() / (x > 0.01).sum(),
+    "hardest of each example": lambda x, m: jax.lax.top_k(x, 2)[0].mean(),
     "two terms": lambda x, m: x.mean() + 0.1 * x[:, 0].mean(),
 }
 NO_MEANS = {
@@ -51,6 +56,9 @@ NO_MEANS = {
     "mean and sum": lambda x, m: x.mean() + x.sum(),
     "masked in each column": lambda x, m: ((x * m).sum(0) / (1e-9 + m.sum(0))).mean(),
     "root of the count": lambda x, m: (x * m).sum() / jnp.sqrt(m.sum()),
+    "times a root of the count": lambda x, m: x.mean() * jnp.sqrt(m.sum()),
+    "hardest of the batch": lambda x, m: jax.lax.top_k(x.ravel(), 2)[0].mean(),
+    "trimmed": lambda x, m: jnp.sort(x, 0)[:-1].mean(),
 }
 MASK = np.arange(3) < np.array([3, 1, 2, 3, 3, 1, 1, 1, 2])[:, None]
 
@@ -77,6 +85,46 @@ def test_what_does_not_pool_is_an_error_unless_there_is_one_batch(name):
     assert_close(split(MASK, []).pool(loss_fn, W), jax.jit(loss_fn)(W, X, MASK))
     with pytest.raises(ValueError, match=r"do not pool.*batch_size="):
         jaxcurv.hessian(loss_fn, W, split(MASK, [3, 6])) @ W
+
+
+def test_a_divisor_must_keep_its_proportion_to_a_ragged_batch():
+    loss_fn = loss_of(lambda x, m: x.sum() / (len(x) - 1))
+    with pytest.raises(ValueError, match="not in proportion to the batch's size"):
+        split(MASK, [3, 7]).pool(loss_fn, W)
+
+
+def test_a_count_that_is_hidden_is_not_called_a_sum():
+    loss_fn = loss_of(lambda x, m: jax.lax.cond(m.any(), lambda: x.sum() / m.sum(), lambda: 0.0))
+    with pytest.raises(ValueError, match="not seen to be a mean"):
+        split(MASK, [3, 6]).pool(loss_fn, W)
+
+
+def test_a_divisor_that_the_parameters_change_pools_values_but_no_derivatives():
+    def dice(w, x, m):
+        p = jax.nn.sigmoid(x @ w)
+        return -2 * (p * m).sum() / (p.sum() + m.sum())
+
+    def learned_weights(w, x, m):
+        return jnp.average(jaxcurv.losses.l2_loss(x @ w), weights=jnp.exp(x[..., 0] * w[0]))
+
+    data = split(MASK, [3, 6])
+    assert_close(data.pool(dice, W), dice(W, X, MASK))
+    expected = jaxcurv.ggn(learned_weights, W, X, MASK) @ W
+    assert_close(jaxcurv.ggn(learned_weights, W, data) @ W, expected)
+    with pytest.raises(ValueError, match="parameters change"):
+        jaxcurv.hessian(dice, W, data) @ W
+    with pytest.raises(ValueError, match="parameters change"):
+        data.pool(jax.grad(learned_weights), W)
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.3])
+def test_batches_of_as_many_graphs_count_alike_whatever_their_nodes(scale):
+    def loss_fn(w, nodes, graphs):
+        return scale * jaxcurv.losses.l2_loss(nodes @ w).sum() / len(graphs)
+
+    nodes = X[:, 0]
+    data = Dataset([(nodes[:3], np.ones(4)), (nodes[3:], np.ones(4))])
+    assert_close(jaxcurv.ggn(loss_fn, W, data) @ W, scale * nodes.T @ nodes @ W / 8)
 
 
 def test_a_compiled_pass_raises_too():
