@@ -217,13 +217,11 @@ class Means:
         if op and name == "integer_pow" and op.params["y"] == -1:
             return [self._inverse(op.inputs[0], False)]
         size = node.size * math.prod(lengths(op.scans)) if op and node in self.marked else 0
-        pooled = op and top and name != "mark" and self._pools(node) and self._is_summary(node)
-        return [_Term(size=size, sound=not pooled and not self._ranks(node))]
-
-    def _is_summary(self, node: Node) -> bool:
-        """Whether `node` is a function of the marked losses, of a mean, or of a total."""
-        sums = (x for x in needed([node]) & self.varying if x.op and x.op.name == "reduce_sum")
-        return node in self.marked or self._is_mean(node) or (not node.shape and any(sums))
+        if not (op and top and name != "mark" and self._pools(node)):
+            return [_Term(size=size, sound=not self._ranks(node))]
+        # A function of a sum, such as a squared norm, may be a sum too. One of a mean is no mean.
+        summed = any(map(_is_total, needed([node]) & self.varying))
+        return [_Term(size=size, summed=summed, sound=not (size or self._is_mean(node)))]
 
     def _ranks(self, node: Node) -> bool:
         """Whether `node` orders the examples of a batch, as to keep the hardest."""
@@ -243,8 +241,10 @@ class Means:
     def _is_mean(self, node: Node, depth: int = 8) -> bool:
         """Whether `node` is made, entry by entry, of a sum over the batch and a division."""
         op = node.op
-        if not depth or op is None or node not in self.varying:
+        if not depth or node not in self.varying:
             return False
+        if op is None or (node.links and op.name != "scan"):
+            return any(self._is_mean(x, depth - 1) for x in node.links)
         if op.name in ("reduce_max", "reduce_min"):
             return self._pools(node)
         if not node.shape and any(x.divisors for x in self._terms(node, True)):
@@ -253,9 +253,8 @@ class Means:
         if op.name in ("div", "mul") and sums:
             shape, terms = sums[0].inputs[0].shape, self._terms(node, True)
             counts = [math.prod(x) for x in itertools.product(*((1, n) for n in shape))]
-            if any(
-                x.divisors or np.isclose(np.multiply(counts, x.number or 0), 1).any() for x in terms
-            ):
+            numbers = [x.number or 0 for x in terms] + [1 / (_literal(op.inputs[1]) or np.inf)]
+            if any(x.divisors for x in terms) or np.isclose(np.outer(counts, numbers), 1).any():
                 return True
         entrywise = [x for x in op.inputs if x.size <= node.size and op.name not in axes.PRODUCTS]
         return any(self._is_mean(x, depth - 1) for x in entrywise)
@@ -308,13 +307,27 @@ class Means:
         outputs = self.program.outputs
         used = {*outputs, *(x for op in self.ops for x in op.inputs)}
         unused = [x for op in self.program.ops for x in op.outputs if x not in used][::-1]
-        scalars = [x for x in (*outputs[:1], *unused, *outputs) if not x.shape]
+        # The backward pass of a function of the loss, such as `exp`, may use the total itself.
+        last = [x for op in self.program.ops for x in op.outputs if x in self.marked][::-1]
         fits = (lambda x: x in self.marked) if self.marked else self._is_mean
+        behind = needed(x for x in outputs if x.shape)
+
+        def distance(x: Node) -> int:
+            """A metric may be unused too, but gradients divide by their own loss's counts."""
+            divisors = {y for term in self._terms(x, True) for y in term.divisors}
+            return 1 if not divisors else 0 if divisors <= behind else 2
+
+        totals = sorted((x for x in unused if not x.shape and fits(x)), key=distance)
+        scalars = (x for x in (*outputs[:1], *totals, *outputs, *last) if not x.shape)
         return self._count(next(filter(fits, scalars), None), derived=True)
 
     def of_results(self) -> list[Count | None]:
         """That of each array in the result, or `None` unless it is seen to be a mean of its own."""
-        own = [(x in self.marked and not x.shape) or self._is_mean(x) for x in self.program.outputs]
-        return [
-            self._count(x) if y else None for x, y in zip(self.program.outputs, own, strict=True)
-        ]
+
+        def has_own(x: Node) -> bool:
+            odd = not x.shape and (
+                x in self.marked or not all(y.sound for y in self._terms(x, True))
+            )
+            return odd or self._is_mean(x)
+
+        return [self._count(x) if has_own(x) else None for x in self.program.outputs]

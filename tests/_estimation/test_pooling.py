@@ -93,6 +93,21 @@ def test_a_divisor_must_keep_its_proportion_to_a_ragged_batch():
         split(MASK, [3, 7]).pool(loss_fn, W)
 
 
+def test_unmarked_functions_of_sums_are_told_from_those_of_means():
+    def squared_norm(w, x, m):
+        return jnp.linalg.norm(x @ w) ** 2 / len(x)
+
+    def root(w, x, m):
+        return jnp.sqrt(jnp.mean((x @ w) ** 2 / 2))
+
+    data = split(MASK, [3, 7])
+    assert_close(data.pool(squared_norm, W), squared_norm(W, X, MASK))
+    assert_close(jaxcurv.hessian(squared_norm, W, data) @ W, jax.grad(squared_norm)(W, X, MASK))
+    for f in root, jax.grad(loss_of(lambda x, m: jnp.exp(x.mean()))):
+        with pytest.raises(ValueError, match="not seen to be a mean"):
+            data.pool(f, W)
+
+
 def test_a_count_that_is_hidden_is_not_called_a_sum():
     loss_fn = loss_of(lambda x, m: jax.lax.cond(m.any(), lambda: x.sum() / m.sum(), lambda: 0.0))
     with pytest.raises(ValueError, match="not seen to be a mean"):
@@ -113,8 +128,9 @@ def test_a_divisor_that_the_parameters_change_pools_values_but_no_derivatives():
     assert_close(jaxcurv.ggn(learned_weights, W, data) @ W, expected)
     with pytest.raises(ValueError, match="parameters change"):
         jaxcurv.hessian(dice, W, data) @ W
-    with pytest.raises(ValueError, match="parameters change"):
-        data.pool(jax.grad(learned_weights), W)
+    for f in jax.grad(learned_weights), jax.grad(dice), jax.value_and_grad(dice):
+        with pytest.raises(ValueError, match="do not pool"):
+            data.pool(f, W)
 
 
 @pytest.mark.parametrize("scale", [1.0, 0.3])
@@ -161,6 +177,14 @@ def test_each_metric_has_its_own_count():
         return (errors * m).sum() / m.sum(), errors.mean(), metrics
 
     assert_close(split(MASK, [3, 5]).pool(f, W), jax.jit(f)(W, X, MASK), 1e-7)
+
+
+@pytest.mark.parametrize("marked", [False, True])
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_gradient_is_not_weighed_by_a_metric_that_was_dropped(marked, which):
+    losses = [loss_of(MEANS[name], marked) for name in ("masked", "mean")]
+    f = jax.grad(lambda *args: [loss_fn(*args) for loss_fn in losses][which])
+    assert_close(split(MASK, [3, 7]).pool(f, W), jax.jit(f)(W, X, MASK))
 
 
 def test_examples_of_other_lengths_count_alike_if_each_takes_its_own_mean():
