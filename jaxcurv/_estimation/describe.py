@@ -11,6 +11,7 @@ from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.footprint import state_size
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import outline
+from jaxcurv._estimation.problem import one_batch
 from jaxcurv._estimation.verify import check_blocks
 from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import Table, factor_shapes, memory
@@ -24,11 +25,12 @@ def describe(
 ) -> Table:
     """Tells which block each parameter gets, by tracing `loss_fn` without computing it.
 
-    `params` and `args` may hold `jax.ShapeDtypeStruct`s. `options` are those of `fisher_estimator`,
-    except that unused parameters are listed by default. The table prints in a terminal and displays
-    in a notebook, and its `rows` are dictionaries of text. Its last line gives the size of
-    `kfac`'s state for the parameters that `wrt` selects. Routed experts get other blocks in `kfac`
-    than in the estimator, unless `experts` is given; their rows then say so.
+    `params` and `args` may hold `jax.ShapeDtypeStruct`s; a `Dataset` stands for its first batch.
+    `options` are those of `fisher_estimator`, except that unused parameters are listed by default.
+    The table prints in a terminal and displays in a notebook, and its `rows` are dictionaries of
+    text. Its last line gives the size of `kfac`'s state for the parameters that `wrt` selects.
+    Routed experts get other blocks in `kfac` than in the estimator, unless `experts` is given;
+    their rows then say so.
 
     `verify=True` also computes, at the cost of a few gradients: it checks on this batch that what
     each block is made of rebuilds each example's gradient, and raises a `ValueError` that names the
@@ -49,6 +51,7 @@ def describe(
     """
     options.pop("compute_params_stats", None)
     settings = Options.given("describe", loss_fn, **{"allow_unused": True, **options})
+    args = one_batch(loss_fn, params, args) if settings.axis_name is None else args
     plan = settings.plan(params, args)
     if verify:
         check_blocks(settings, params, args)

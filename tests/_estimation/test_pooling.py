@@ -274,8 +274,20 @@ def test_every_entry_point_reads_data_alike(name):
     lists = POINTS.tolist(), TARGETS.tolist()
     for data in lists, [(POINTS, TARGETS)], [Dataset([lists])]:
         assert_close(CALLS[name](*data), POINTS.T @ POINTS / 9)
-    with pytest.raises(TypeError, match=r"jaxcurv.Dataset\(batches\)"):
-        CALLS[name]([(POINTS, TARGETS)] * 2)
+    batch = POINTS, TARGETS
+    for loader in [batch] * 2, [list(batch)] * 2, shuffled(9):
+        with pytest.raises(TypeError, match=r"jaxcurv.Dataset\(batches\)"):
+            CALLS[name](loader)
+
+
+def test_describe_and_the_estimator_take_a_dataset():
+    data = Dataset([(POINTS[:5], TARGETS[:5]), (POINTS[5:], TARGETS[5:])])
+    expected = jaxcurv.describe(mean, W, POINTS, TARGETS).rows
+    for args in [data], [(POINTS, TARGETS)], [POINTS.tolist(), TARGETS.tolist()]:
+        assert jaxcurv.describe(mean, W, *args).rows == expected
+    out = jaxcurv.fisher_estimator(mean, "exact")(W, data)
+    assert_close(out.factors.to_dense(), POINTS.T @ POINTS / 9)
+    assert_close(out.grads, POINTS.T @ (POINTS @ W - TARGETS) / 9)
 
 
 def test_a_list_that_must_stay_static_does():
