@@ -9,16 +9,12 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
 
 PYTEST = $(TEST_VENV)/bin/python -m pytest -n auto --maxprocesses 8
-SLOW = tests/test_notebooks.py tests/test_examples.py tests/test_scientific_examples.py \
-	tests/test_race.py tests/test_gpt2.py tests/test_device_benchmark.py tests/test_any_model.py \
-	tests/optim/test_long_runs.py tests/optim/test_natural_gradient_zoo.py tests/release/test_manual.py \
-	tests/test_docs.py tests/gru/test_example.py
 
 test: $(TEST_VENV)/installed
-	$(PYTEST) $(SLOW:%=--ignore %) $(PYTEST_ARGS)
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
 
 test-slow: $(TEST_VENV)/installed
-	$(PYTEST) $(SLOW)
+	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 # Holds generated programs to dense autodiff.
 PROGRAMS ?= 2000

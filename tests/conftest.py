@@ -1,3 +1,5 @@
+import collections
+import gc
 import math
 import os
 import pathlib
@@ -15,6 +17,18 @@ if jax.__version_info__ < (0, 11):
     # This older code generator halves the time; later releases do not have it.
     FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(FLAGS).strip()
+# Tracing makes millions of objects, and each full collection walks all of JAX's caches.
+gc.set_threshold(100_000, 50, 100)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = collections.Counter()
+    for item in items:
+        if mark := item.get_closest_marker("slow_after"):
+            seen[item.function] += 1
+            if seen[item.function] > mark.args[0]:
+                item.add_marker("slow")
 
 
 @pytest.fixture

@@ -17,6 +17,9 @@ from tests.architectures import ARCHITECTURES
 from tests.dense_answers import assert_close, l2, normal
 from tests.optim.problems import flat, train
 
+pytestmark = pytest.mark.slow
+
+
 MANUAL = (pathlib.Path(__file__).parents[1] / "docs" / "layers.md").read_text("utf-8")
 
 

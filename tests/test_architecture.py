@@ -5,6 +5,8 @@ import pathlib
 import subprocess
 import sys
 
+import pytest
+
 import jaxcurv
 
 PACKAGE = pathlib.Path(jaxcurv.__file__).parent
@@ -65,6 +67,7 @@ def test_no_private_module_of_another_library_is_imported():
     ] == []
 
 
+@pytest.mark.slow
 def test_importing_the_package_needs_no_optional_dependency():
     optional = "matplotlib", "tqdm", "matfree", "flax", "equinox", "haiku", "sklearn"
     program = f"import sys; sys.modules.update(dict.fromkeys({optional})); import jaxcurv"

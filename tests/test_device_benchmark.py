@@ -1,7 +1,10 @@
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from benchmarks import device
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_device_that_agrees_with_float64_passes(capsys):

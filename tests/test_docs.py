@@ -7,6 +7,9 @@ import pytest
 import jaxcurv
 from tests.optional import has_nnx
 
+pytestmark = pytest.mark.slow
+
+
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 

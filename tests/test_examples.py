@@ -21,6 +21,8 @@ from examples import (
 )
 from tests.test_race import folder  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_trains_both_optimizers_and_saves_its_plot(tmp_path, capsys):
     digits.main(["--steps", "40", "--plot", str(tmp_path / "demo.png")])

@@ -9,6 +9,8 @@ import pytest
 
 from examples import attribution, finetune, gpt2
 
+pytestmark = pytest.mark.slow
+
 
 def tensors(width, depth):
     """A checkpoint with the published names, for 128 words."""

@@ -54,6 +54,7 @@ def block_and_hessian(loss, mode, **options):
     return actual, jax.jit(jax.hessian(loss_fn))(w).reshape(w.size, w.size)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("case", CALLS)
 def test_value_gradient_and_curvature_are_those_of_optax(case):
     name, labels, options = CALLS[case]
@@ -98,6 +99,7 @@ def poisson(x):
     return losses.convex(lambda x, y: jnp.exp(x) - y * x, sampler=sampler)(x, ALLOWED * 1)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "loss",
     [
@@ -179,6 +181,7 @@ def test_losses_of_the_wrong_shape_are_refused():
         losses.gaussian_negative_log_likelihood(LOGITS, LOGITS[:, :1], 0.0)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None, max_examples=30)
 @given(st.data())
 def test_values_and_hessians_are_optaxs_over_generated_shapes(data):

@@ -86,6 +86,7 @@ def lowered(f, platform, *args):
     return jax.jit(f).trace(*args).lower(lowering_platforms=(platform,)).as_text()
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     "f",
     [
@@ -100,6 +101,7 @@ def test_lowers_without_a_host_callback(f):
         assert not re.search("callback|lapack|stablehlo.(send|recv|infeed|outfeed)", program)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_only_the_models_own_products_may_run_at_low_precision(platform):
     def loss(p, x):

@@ -5,6 +5,9 @@ import nbclient
 import nbformat
 import pytest
 
+pytestmark = pytest.mark.slow
+
+
 NOTEBOOKS = sorted((pathlib.Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 # A few small random images, so that the tests are quick and need no data set.
 STAND_IN = """

@@ -71,6 +71,6 @@ def test_bad_input_is_explained(factors, monkeypatch):
         plot.matrices({"K-FAC": factors}, max_size=4)
     with pytest.raises(ValueError, match="NaN"):
         plot.spectrum({"broken": Density(np.array([np.nan]), np.ones(1))})
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match=r"jaxcurv\[plot\]"):
         plot.factors(factors)

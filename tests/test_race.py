@@ -16,6 +16,8 @@ from benchmarks.race import __main__ as race
 from benchmarks.race import clock, losses, optimizers, records, report, soap, tasks, trials, tuning
 from examples import fashion_mnist
 
+pytestmark = pytest.mark.slow
+
 
 def idx(array):
     shape = np.array(array.shape, ">u4").tobytes()

@@ -10,6 +10,8 @@ import jaxcurv
 from examples import cartpole, demo, helium, ising
 from examples.equations import EQUATIONS
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_beats_adamw_and_saves_its_plot(tmp_path, capsys, monkeypatch):
     small = dataclasses.replace(EQUATIONS["poisson2"], widths=(16,), points=(48, 16))

@@ -150,6 +150,7 @@ def test_exact_factors_as_preconditioner_solve_in_one_step():
     assert_close(spectrum.trace(factors, KEY, 500).value, 2 * np.sum(x**2), 0.02)
 
 
+@pytest.mark.slow
 def test_preconditioned_gmres_solves_with_a_data_sets_indefinite_hessian():
     op = jaxcurv.hessian(loss_fn, PARAMS, jaxcurv.Dataset([(X[:8], Y[:8]), (X[8:], Y[8:])]))
     damped = problems.dense_hessian(loss_fn, PARAMS, X, Y) + 0.01 * np.eye(18)

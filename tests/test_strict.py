@@ -112,6 +112,7 @@ def strict():
         yield
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("f", [marked_losses, factors, optimizers, operators, analysis, layers])
 def test_no_rank_or_dtype_is_promoted_and_no_raw_key_is_made(f):
     with strict():

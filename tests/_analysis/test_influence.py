@@ -13,6 +13,7 @@ from tests.dense_answers import assert_close, normal
 pytestmark = pytest.mark.usefixtures("x64")
 
 
+@pytest.mark.slow
 def test_scores_of_masked_sequences_equal_dense_algebra():
     factors = jaxcurv.ekfac(models.summed_loss, PARAMS, *DATA, mode="empirical")
     g, matrix = dense()[3], np.asarray(factors.to_dense())
@@ -104,6 +105,7 @@ def full(*args, **options):
     return jaxcurv.laplace(*args, curvature="full", **options).curvature
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("make", [jaxcurv.ekfac, jaxcurv.ggn, full])
 def test_parameters_without_curvature_are_warned_of(make):
     matrix = make(loss_fn, FIT, X[5:], Y[5:], wrt={"b": False, "w": True})

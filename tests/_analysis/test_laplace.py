@@ -47,6 +47,7 @@ def evidence(loss, theta, h, prior):
     return -loss - theta**2 @ prior / 2 + logdets / 2
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("curvature", ["kfac", "diagonal", "full", "low_rank"])
 @settings(max_examples=10, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.floats(-3, 3), min_size=5, max_size=5))
@@ -57,6 +58,7 @@ def test_evidence_equals_dense_algebra_for_any_prior(curvature, logs):
         assert_close(fitted(curvature).log_evidence(prior), answer)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("curvature", ["kfac", "low_rank"])
 def test_predictions_and_samples_have_the_dense_covariance(curvature):
     post, j = fitted(curvature), dense()[0][:, -1]
@@ -125,6 +127,7 @@ def regression(prior, noise):
     )
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("curvature", ["kfac", "ekfac", "full"])
 def test_linear_regression_on_ragged_batches_has_its_closed_form(curvature):
     prior, noise = {"b": 0.1, "w": 3.0}, 0.4

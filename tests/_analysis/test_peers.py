@@ -16,6 +16,7 @@ def stored(network, reference, x64):
     return found | {"layers": [{"w": found[f"w{i}"], "b": found[f"b{i}"]} for i in range(3)]}
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("kind", ["kfac", "diagonal", "full", "last_layer"])
 @pytest.mark.parametrize("network", ["mlp", "cnn"])
 def test_posterior_equals_laplace_torchs(stored, kind):
@@ -29,6 +30,7 @@ def test_posterior_equals_laplace_torchs(stored, kind):
     assert_close(post.probabilities(logits, x, prior), stored[f"{kind}/probit"])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("kind", ["kfac", "ekfac"])
 @pytest.mark.parametrize("network", ["mlp", "cnn"])
 def test_scores_equal_kronfluences(stored, kind):

@@ -34,6 +34,7 @@ def spread(tree):
     return flat(jax.tree.map(lambda x, y: x + 0 * y, tree, PARAMS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("curvature", CURVATURES)
 def test_results_equal_dense_algebra_with_fixed_entries_and_a_priors_mean(curvature):
     post, theta, j = fitted(curvature), flat(PARAMS), dense()[0][:, -1]
@@ -87,6 +88,7 @@ def line_loss(p, x, y):
     return losses.l2_loss(line(p, x), y).mean()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("curvature", CURVATURES)
 def test_a_previous_posterior_adds_its_data(curvature):
     def loss_fn(p, x):
@@ -117,6 +119,7 @@ def test_a_flat_prior_gives_the_errors_of_least_squares(curvature):
     assert post.log_evidence(0.0) == -np.inf
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("curvature", ["kfac", "full"])
 @pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1e4, 0), (1e-6, 0), (6, 2010), (1, 1e5)])
 def test_unscaled_features_in_float32_are_right_or_warned_of(curvature, scale, shift):
@@ -133,6 +136,7 @@ def test_unscaled_features_in_float32_are_right_or_warned_of(curvature, scale, s
     assert not caught or shift == 1e5 or (curvature == "kfac" and scale != 1)
 
 
+@pytest.mark.slow
 def test_an_accelerators_rounding_changes_nothing(round_products):
     def covariance():
         post = jaxcurv.laplace(line_loss, params, np.float32(X), np.float32(Y), curvature="full")
@@ -145,6 +149,7 @@ def test_an_accelerators_rounding_changes_nothing(round_products):
         assert_close(covariance(), expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_weights_count_if_asked_to_and_are_otherwise_warned_of():
     def chi_square(p, x, y, sigma):
         return (losses.l2_loss(line(p, x), y) / sigma[:, None] ** 2).sum()
@@ -190,6 +195,7 @@ def test_the_default_warns_where_it_drops_correlations_in_a_small_model():
     jaxcurv.laplace(loss_fn, np.ones(2), X[:, 0], curvature="kfac")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.filterwarnings("ignore:The marked losses have weights")
 @pytest.mark.parametrize(
     ("loss", "link"),
@@ -252,6 +258,7 @@ def test_memory_follows_the_size_of_the_probabilities(inputs, classes):
     assert compiled.memory_analysis().temp_size_in_bytes < 2**28
 
 
+@pytest.mark.slow
 def test_the_guides_weight_decay_and_damping_give_the_posteriors_mode_and_influence():
     prior, noise, n = 3.0, 0.5, Y.size
     decay = prior * noise**2 / n

@@ -47,6 +47,7 @@ def test_ragged_shuffled_batches_equal_one_large_batch():
     assert_close(jaxcurv.hessian(loss_fn, PARAMS, Dataset(Loader(6))) @ V, expected)
 
 
+@pytest.mark.slow
 def test_pooled_estimates_of_a_tied_model_equal_those_of_one_large_batch():
     estimate = jaxcurv.fisher_estimator(problems.tied_loss, "empirical")
     args = problems.TOKENS, problems.NEXT
@@ -136,6 +137,7 @@ def test_each_batch_has_its_own_key_in_and_out_of_jit():
     assert_close(jax.jit(pool)(key=jax.random.key(0)), draws)
 
 
+@pytest.mark.slow
 def test_operator_over_a_loader_goes_into_compiled_iterations():
     op = jaxcurv.ggn(loss_fn, PARAMS, Dataset(Loader(6)))
     assert_close((op + 2 * op).to_dense(), 3 * dense_fisher())

@@ -21,6 +21,7 @@ def loss_fn(p, x, precision):
     return jnp.sum(jaxcurv.losses.l2_loss(y) * precision * np.array([[1.0], [1.0], [0.0]]))
 
 
+@pytest.mark.slow
 def test_derivatives_by_parameters_data_loss_weights_and_damping():
     estimate = jaxcurv.fisher_estimator(loss_fn, "exact")
 

@@ -15,6 +15,7 @@ from tests.problems import PARAMS, X, Y, group, loss_fn
 pytestmark = pytest.mark.usefixtures("x64")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", ["mlp", "cnn"])
 def test_matches_curvlinops(reference, name):
     data = reference(name)
@@ -29,6 +30,7 @@ def assert_is_projection(matrix, fisher):
     assert_close(values, np.einsum("ik,ij,jk->k", vectors, fisher, vectors), 1e-8)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("options", [{}, {"sharing": "reduce", "max_factor_size": 3}])
 def test_recurrent_tied_model_gets_the_fishers_diagonal_in_the_eigenbasis(options):
     params, tokens = problems.TIED, problems.TOKENS
@@ -37,6 +39,7 @@ def test_recurrent_tied_model_gets_the_fishers_diagonal_in_the_eigenbasis(option
     assert_is_projection(matrix, fisher)
 
 
+@pytest.mark.slow
 def test_so_do_stacked_layers_embeddings_and_scales():
     def model(p, ids):
         x = jnp.asarray(p["table"])[ids] * p["scale"]
@@ -46,6 +49,7 @@ def test_so_do_stacked_layers_embeddings_and_scales():
     assert_is_projection(jaxcurv.ekfac(l2(model), params, ids), gauss_newton(model, params, ids))
 
 
+@pytest.mark.slow
 def test_random_mode_projects_the_fisher_of_the_same_draws():
     options = {"mode": "gradients", "key": jax.random.key(0), "num_samples": 2}
     fisher = jaxcurv.fisher(loss_fn, PARAMS, X, Y, **options).to_dense()

@@ -61,6 +61,7 @@ def reference_sequence(p, x, y):
     return losses.squared_error(h @ p["w1"] + p["b1"], y).mean()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("loss_fn", [reference_mlp, reference_cnn, reference_sequence])
 def test_factors_match_curvlinops(loss_fn, reference):
     data = reference(loss_fn.__name__.removeprefix("reference_"))
@@ -122,6 +123,7 @@ def weighted_estimator(mode, num_samples=1):
     return jax.jit(lambda weights: estimate(PARAMS, weights, key=KEY).factors.to_dense())
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_reduction_sets_the_weights(reduction):
     reduce, weights = REDUCTIONS[reduction]
@@ -135,6 +137,7 @@ def test_reduction_sets_the_weights(reduction):
     assert_close(np.diag(actual)[:11], np.diag(expected)[:11])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("mode", ["gradients", "curvature_prop", "curvature_prop_GGN"])
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_random_mode_converges_to_the_exact_one(mode, reduction):
@@ -218,6 +221,7 @@ def sequence_factors(sharing):
     return factors(mean_loss, PARAMS, SEQUENCES, TARGETS, sharing=sharing)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("place", "sharing"),
     [*((place, "expand") for place in PLACES), ("scan", "reduce"), ("two_vmaps", "reduce")],

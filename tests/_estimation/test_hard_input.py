@@ -41,6 +41,7 @@ def estimator(mode, sharing="expand"):
     return lambda *args: estimate(*args, key=jax.random.key(0)).factors
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("mode", "sharing"), [("gradients", "expand"), ("empirical", "expand"), ("exact", "reduce")]
 )
@@ -55,6 +56,7 @@ def test_masked_rows_may_hold_anything_finite(mode, sharing):
     assert not any(np.any(x) for x in jax.tree.leaves(empty))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("mode", "sharing"), [("gradients", "expand"), ("exact", "reduce")])
 def test_longer_padding_leaves_factors_unchanged(mode, sharing):
     batch = TOKENS, FEATURES, TOKENS, MASK
@@ -72,6 +74,7 @@ def test_batch_of_one_is_one_live_row_of_a_larger_batch():
     assert_close(alone, among_others, 1e-6)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float64])
 def test_statistics_are_float32_at_least(dtype):
     batch = TOKENS, FEATURES, TOKENS, MASK

@@ -72,6 +72,7 @@ def split(mask, cuts):
     return Dataset(list(zip(np.split(X, cuts), np.split(mask, cuts), strict=True)))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", MEANS)
 def test_each_spelling_of_a_mean_pools(name):
     for loss_fn in loss_of(MEANS[name]), loss_of(MEANS[name], marked=False):
@@ -79,6 +80,7 @@ def test_each_spelling_of_a_mean_pools(name):
         assert_close(jaxcurv.hessian(loss_fn, W, split(MASK, [3, 8])) @ W, expected, 1e-7)
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", NO_MEANS)
 def test_what_does_not_pool_is_an_error_unless_there_is_one_batch(name):
     loss_fn = loss_of(NO_MEANS[name])
@@ -149,6 +151,7 @@ def test_a_compiled_pass_raises_too():
         pool(W).block_until_ready()
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None, max_examples=25)
 @given(
     st.lists(st.sampled_from([*MEANS, *NO_MEANS]), min_size=1, max_size=2),
@@ -245,6 +248,7 @@ def test_a_second_operator_does_not_make_the_first_forget():
         op @ W
 
 
+@pytest.mark.slow
 def test_loops_that_are_not_traced_read_the_data_outside_callbacks():
     op, dense = jaxcurv.ggn(mean, W, Dataset(loader := shuffled(9))), POINTS.T @ POINTS / 9
     assert_close(op.to_dense(), dense)
@@ -269,6 +273,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", CALLS)
 def test_every_entry_point_reads_data_alike(name):
     lists = POINTS.tolist(), TARGETS.tolist()

@@ -51,6 +51,7 @@ UNDONE = {
 }
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", UNDONE)
 def test_verification_names_the_parameter_when_a_proof_is_skipped(name, monkeypatch):
     model, patch, message = UNDONE[name]

@@ -117,6 +117,7 @@ DENSE = {
 }
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", DENSE)
 def test_dense_block_in_any_spelling(name):
     check(*DENSE[name], X)
@@ -153,6 +154,7 @@ STACKS = {
 }
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", STACKS)
 def test_each_matrix_of_a_stack_has_its_own_factors(name):
     check(*STACKS[name], X, groups=2)
@@ -170,6 +172,7 @@ CONVOLUTIONS = {
 }
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("name", "sharing"), [*((name, "expand") for name in CONVOLUTIONS), ("odd_layout", "reduce")]
 )
@@ -212,6 +215,7 @@ TABLES = {
 }
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", TABLES)
 def test_embedding_block(name):
     layer, shape = TABLES[name]
@@ -266,6 +270,7 @@ ELEMENTWISE = {
 }
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_elementwise_parameters_get_the_exact_diagonal(name):
     layer, params = ELEMENTWISE[name]
@@ -300,6 +305,7 @@ FALLBACKS = {
 }
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", FALLBACKS)
 def test_fallback_has_the_exact_diagonal_a_reason_and_a_strict_error(name):
     layer, reason = FALLBACKS[name]
@@ -327,6 +333,7 @@ ONE_ROW = {
 }
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", ONE_ROW)
 def test_adapters_are_exact_for_one_example(name):
     (layer, groups), params, x = ONE_ROW[name], arrays(w=(4, 3), a=(4, 2), b=(2, 3)), X[:1, 0]

@@ -20,6 +20,7 @@ def tiles(monkeypatch):
     )
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.usefixtures("x64", "tiles")
 @pytest.mark.parametrize(
     ("name", "sharing"),

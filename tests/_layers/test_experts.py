@@ -66,6 +66,7 @@ def factors_by_hand(inputs, gates):
     return a, np.einsum("tke,tk,op->eop", own, gates[..., 0] ** 2, np.eye(2))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_each_expert_has_the_factors_of_its_rows(name):
     layer, inputs = SPELLINGS[name]

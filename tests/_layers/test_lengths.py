@@ -51,6 +51,7 @@ def test_layout_is_the_same_at_every_length(name):
     assert len({options.plan(params, (np.ones(shape),)).layout for shape in shapes}) == 1
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", ["attention bias", "token mixing", "a matrix for each position"])
 def test_short_batch_fills_its_part_of_the_block(name):
     # With a linear model and a squared loss, K-FAC is exact.

@@ -29,6 +29,7 @@ from tests.zoo import ZOO
 pytestmark = pytest.mark.usefixtures("x64")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", ZOO)
 def test_every_weight_in_the_zoo_has_a_kronecker_block_at_any_batch_size(name):
     with jax.enable_x64(False):
@@ -143,6 +144,7 @@ def framework_blocks(framework):
     return [found[name] for name in names]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("framework", [linen, flax_nnx, haiku, equinox])
 def test_every_framework_gives_the_same_factors(framework):
     actual = jax.tree.map(np.asarray, framework_blocks(framework))
@@ -172,6 +174,7 @@ def deep_recurrent(scan, p, xs):
     return scan(layer, xs.swapaxes(0, 1), p)[1].swapaxes(0, 1)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("sharing", ["expand", "reduce"])
 def test_scanned_and_unrolled_models_give_the_same_factors(sharing):
     params, xs = arrays(u=(2, 3, 3), w=(2, 3, 3), b=(2, 3), s=(2, 3)), normal(2, 3, 3)
@@ -221,6 +224,7 @@ def test_factors_see_the_dropout_mask_of_the_loss_and_state_comes_back():
     assert_close(out.factors.blocks["Dense_1/kernel"]["g"], y.T @ y, 1e-6)
 
 
+@pytest.mark.slow
 def test_nnx_model_with_mutable_state_and_equinox_model_with_functions_as_leaves():
     nnx = import_nnx()
 
@@ -295,6 +299,7 @@ STAGES = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=12, derandomize=True, deadline=None, database=None)
 @given(st.lists(STAGES, min_size=2, max_size=3), st.sampled_from([1, 2, 3]))
 def test_no_block_of_a_random_model_is_silently_wrong(stages, examples):

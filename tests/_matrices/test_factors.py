@@ -32,6 +32,7 @@ def estimated(cap):
     return factors, np.asarray(jax.jit(lambda f: f.to_dense())(factors))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("cap", [100, 3])
 def test_algebra_is_that_of_the_dense_matrix(cap):
     factors, dense = estimated(cap)
@@ -49,6 +50,7 @@ def test_algebra_is_that_of_the_dense_matrix(cap):
         assert_close(result, answer)
 
 
+@pytest.mark.slow
 def test_samples_have_the_damped_matrix_as_precision():
     factors, dense = estimated(100)
     keys = jax.random.split(jax.random.key(0), 20_000)

@@ -101,6 +101,7 @@ def check(f, params, *args):
     assert_close(kernel, np.tensordot(expected, expected, (-1, -1)))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", CASES)
 def test_rows_norms_and_kernel_equal_dense_autodiff(name):
     f, params, x, slow = CASES[name]

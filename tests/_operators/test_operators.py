@@ -31,6 +31,7 @@ def answers():
     return dense_hessian(loss_fn, PARAMS, X, Y), dense_fisher
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", problems.REFERENCE_LOSSES)
 def test_products_match_curvlinops(reference, name):
     data = reference(name)
@@ -54,6 +55,7 @@ def test_recurrent_tied_model_matches_dense_jacobians():
     assert_close(product(empirical), j.T @ j @ v / args[1].size)
 
 
+@pytest.mark.slow
 def test_the_grus_own_derivative_rule_serves_both_products():
     params, xs = jaxcurv.gru.init(jax.random.key(0), 2, 3), normal(4, 3, 2)
     params = jax.tree.map(lambda x: np.asarray(x, float), params)
@@ -243,6 +245,7 @@ def on_one_device():
     return jax.jit(products)(X, Y)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("kind", ["pmap", "vmap", "shard_map", "unchecked"])
 def test_replicas_match_one_large_batch(kind):
     if kind in ("pmap", "vmap"):
@@ -277,6 +280,7 @@ def test_solves_and_eigenpairs_run_inside_shard_map():
     assert_close(flat(x), np.linalg.solve(answers()[1] + np.eye(18), flat(V)))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_batches_and_parameters_need_no_axis_name(axis_type):
     mesh = jax.make_mesh((2, 3), ("data", "model"), (axis_type,) * 2, devices=jax.devices()[:6])
@@ -368,6 +372,7 @@ def test_bad_input_is_explained(call, message):
         call(hessian(loss_fn, PARAMS, X, Y))
 
 
+@pytest.mark.slow
 def test_import_loads_no_optional_dependency():
     code = (
         "import sys, jaxcurv; sys.exit(bool({'matfree', 'matplotlib', 'tqdm'} & set(sys.modules)))"

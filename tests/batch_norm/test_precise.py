@@ -42,6 +42,7 @@ def normalised(x, mean, var):
     return (x - mean) / np.sqrt(var + 1e-5)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("shape", [(16, 8, 24), (16, 8, 24, 8), (16, 8, 4, 12, 6)])
 def test_800_batches_in_float32_give_the_mean_of_the_batch_statistics(shape):
     params, stats = batch_norm.init(8)
@@ -167,6 +168,7 @@ def hidden_layer(batches):
     return [np.tanh(normalised(x, x.mean(0), x.var(0))) for x in batches]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(("momentum", "estimator"), [(0.0, "average"), (0.9999, "population")])
 def test_frameworks_evaluate_and_train_on_from_the_precise_statistics(model, momentum, estimator):
@@ -352,6 +354,7 @@ def test_bad_input_is_named_and_leaves_the_statistics_alone(change, message):
     assert_array_equal(STATS[:2], [np.zeros(3), np.ones(3)])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("kind", MAPS)
 def test_uneven_replicas_pool_all_rows_and_fail_together(kind):
     xs = normal(8, 2, 4, 3) + normal(8, 2, 1, 1)
@@ -399,6 +402,7 @@ def test_synchronised_layers_give_replicated_statistics_of_the_whole_batches(est
     assert_allclose(update(xs)[:2], expected(xs[:4], estimator, ddof=1), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("features", [None, "j"])
 def test_sharded_batches_and_statistics_match_one_device(axis_type, features):

@@ -1,6 +1,10 @@
 import math
 
+import pytest
+
 from examples import char_gru
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_character_model_learns_from_real_text(capsys):

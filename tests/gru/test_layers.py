@@ -56,6 +56,7 @@ def dot(a, b):
     return sum(jax.tree.leaves(jax.tree.map(np.vdot, *jax.device_get((a, b)))))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("name", "remat", "devices"), [("gru", True, 8), ("gru_bidirectional", False, 1)]
 )
@@ -76,6 +77,7 @@ def test_values_and_gradients_match_pytorch(x64, reference, monkeypatch, name, r
 
 
 # Large batches make short chunks, so these cover one chunk, many, and a padded last one.
+@pytest.mark.slow
 @example(170, 7, False, False, False)
 @example(170, 7, True, True, True)
 @settings(max_examples=2, deadline=None, derandomize=True, database=None)
@@ -101,6 +103,7 @@ def test_both_modes_match_complex_step_derivatives(batch, time, ragged, bidirect
         assert_close(dot(pulled, v), dot(u, tangents))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("product", "remat"), [(jaxcurv.Rop, False), (jaxcurv.Lop, True)])
 def test_hessian_products_match_differences_of_gradients(x64, product, remat):
     args, lengths = (weights(), normal(170, 5, 2), normal(1, 170, 3)), np.arange(170) % 6
@@ -118,6 +121,7 @@ def test_hessian_products_match_differences_of_gradients(x64, product, remat):
     assert_close(jax.jit(product, static_argnums=0)(grad, args, v), expected, 1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "num_layers", "bidirectional", "remat"),
     [
@@ -212,6 +216,7 @@ def test_long_sequences_lose_only_the_rounding_of_their_dtype(dtype, tolerance):
     assert_close(np.float64(grads[0][0]["forward"]["b_ih"])[7], expected, tolerance)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("kind", ["shard_map", AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_batch_matches_one_device_and_is_never_gathered(kind):
     params, xs, lengths = weights(), normal(8, 5, 2), np.arange(8) % 6

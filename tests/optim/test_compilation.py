@@ -13,6 +13,7 @@ from jaxcurv._tracing.graph import build
 from tests.optim.problems import PARAMS, X, Y, loss_fn, stepper
 
 
+@pytest.mark.slow
 def test_another_shape_of_layer_adds_few_kernels():
     def count(depth):
         def loss(params, x):
@@ -31,6 +32,7 @@ def test_another_shape_of_layer_adds_few_kernels():
     assert 0 < (many - few) / 4 < 32
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("optimizer", [jaxcurv.kfac, jaxcurv.scale_by_kfac])
 @pytest.mark.parametrize("ready", [False, True])
 def test_a_step_between_refreshes_takes_one_branch(optimizer, ready):
@@ -49,6 +51,7 @@ def test_a_step_between_refreshes_takes_one_branch(optimizer, ready):
     assert control(branch.bodies[0]) == []
 
 
+@pytest.mark.slow
 def test_a_restored_state_does_not_compile_the_step_again(tmp_path, caplog):
     tx = jaxcurv.kfac(loss_fn, (X, Y))
     step = jax.jit(stepper(tx))

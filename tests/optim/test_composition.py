@@ -103,6 +103,7 @@ def test_links_that_drop_extra_arguments_are_named_with_the_way_round():
         chain.update(PARAMS, chain.init(PARAMS), PARAMS, loss_args=(X, Y))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("reset", [False, True])
 def test_lookahead_with_the_batch_bound_goes_part_of_the_way(plain, reset):
     tx = jaxcurv.kfac(loss_fn, (X, Y), **FIXED)
@@ -121,6 +122,7 @@ def test_lookahead_with_the_batch_bound_goes_part_of_the_way(plain, reset):
     np.testing.assert_allclose(flat(params.slow), (flat(PARAMS) + flat(plain)) / 2, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_nnx_optimizer_trains_a_model_with_batch_norm_and_dropout():
     nnx = import_nnx()
     rngs = nnx.Rngs(0)
@@ -151,6 +153,7 @@ def test_nnx_optimizer_trains_a_model_with_batch_norm_and_dropout():
     assert history[-1] < 0.6 * history[0]
 
 
+@pytest.mark.slow
 def test_an_equinox_module_with_functions_among_its_leaves_trains():
     model = eqx.nn.MLP(4, 3, 8, 1, key=jax.random.key(0))
 
@@ -171,6 +174,7 @@ def test_an_equinox_module_with_functions_among_its_leaves_trains():
     assert last < 0.6 * first
 
 
+@pytest.mark.slow
 def test_integer_leaves_stay_as_they_are():
     params = PARAMS | {"order": np.array([2, 0, 3, 1], np.int32)}
 
@@ -228,6 +232,7 @@ def test_sam_with_the_batch_bound_steps_by_the_gradient_after_an_ascent():
     chex.assert_trees_all_close(*both(PARAMS), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_equinox_example_is_static_under_inject_hyperparams():
     model = eqx.nn.Linear(4, 3, key=jax.random.key(0))
 

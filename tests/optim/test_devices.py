@@ -82,6 +82,7 @@ def the_same_everywhere(stacked):
     return first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "count"), [("pmap", 4), ("vmap", 4), ("checked", 8), ("unchecked", 4), ("two axes", 8)]
 )
@@ -90,6 +91,7 @@ def test_replicas_match_one_large_batch(how, count):
     assert_like_one_device(*the_same_everywhere(found))
 
 
+@pytest.mark.slow
 def test_replicas_stay_identical_for_100_random_steps_with_a_nan_on_one():
     xs = np.stack([X] * 102)
     xs[[0, 50], 9] = np.nan
@@ -112,6 +114,7 @@ def test_a_nan_that_only_one_replicas_factors_see_stops_them_all():
     assert not flat(updates).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_plain_jit_with_sharded_batch_and_parameters_matches_one_device(kind):
     mesh = mesh_of(2, 2, kind=kind)

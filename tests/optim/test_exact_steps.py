@@ -45,6 +45,7 @@ def test_reconfiguration_in_float32_is_as_exact_as_minsr():
     assert_close(one_step(loss_fn, jnp.zeros(50), x, cost, damping=1e-4), expected, 1e-3)
 
 
+@pytest.mark.slow
 def test_poisson_is_solved_under_an_accelerators_rounding(round_products):
     round_products(10)
     solver = equations.Solver(equations.EQUATIONS["poisson2"], equations.natural_gradient)
@@ -118,6 +119,7 @@ def mlp_loss(p, x, y):
     return losses.l2_loss(mlp(p, x), y).sum()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("shape", [(1, 6), (2, 3), (1, 40), (2, 20)])
 def test_points_on_any_axis_give_the_dense_step(x64, shape):
     p, x, y = (
@@ -152,6 +154,7 @@ def test_memory_is_not_quadratic_in_an_examples_outputs():
     assert program.memory_analysis().temp_size_in_bytes < 2**27
 
 
+@pytest.mark.slow
 def test_past_max_size_the_error_is_near_that_of_the_factorised_step():
     rng = np.random.default_rng(0)
     p = {

@@ -72,6 +72,7 @@ def test_masked_rows_change_nothing_whatever_they_hold():
     assert_identical(run([(junk, Y, mask)] * 5), run([(X, Y, mask)] * 5))
 
 
+@pytest.mark.slow
 def test_longer_padding_gives_the_same_update_and_a_batch_of_one_trains():
     tx = jaxcurv.kfac(masked_loss, GOOD, mode="exact")
     short = train(tx, 4, masked_loss, args=(X[:1], Y[:1], ONES[:1]))
@@ -80,6 +81,7 @@ def test_longer_padding_gives_the_same_update_and_a_batch_of_one_trains():
     assert short[2][-1] < short[2][0]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("damping", [None, 1e-12])
 def test_singular_factors_still_train(damping):
     x = np.concatenate([X[:, :3], np.full((len(X), 1), 3, np.float32)], 1)
@@ -107,6 +109,7 @@ def test_a_failed_decomposition_keeps_the_last_good_one():
     assert np.linalg.norm(second["w"]) < 0.7 * np.linalg.norm(first["w"])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
 def test_state_keeps_its_types_and_never_compiles_twice(dtype, x64):
     params, x = jax.tree.map(lambda x: jnp.asarray(x, dtype), (PARAMS, X))

@@ -76,6 +76,7 @@ def test_chosen_damping_is_a_share_of_each_factors_mean_eigenvalue(x64):
     np.testing.assert_allclose(updates[0], expected, rtol=1e-9)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize("damping", [None, 0.1])
 def test_with_chosen_damping_each_use_of_a_weight_counts_by_its_curvature(x64, damping, replicas):
@@ -154,6 +155,7 @@ def test_each_block_stops_at_the_edge_of_its_trust_region():
     np.testing.assert_allclose(np.linalg.norm(updates["scale"]), 1e-3 * size, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_inner_matrices_shrink_by_the_steps_squared_length_within_the_mask(x64):
     params = jax.tree.map(np.float64, PARAMS)
     plain = first_update(params, mask=False)
@@ -166,6 +168,7 @@ def test_inner_matrices_shrink_by_the_steps_squared_length_within_the_mask(x64):
         np.testing.assert_allclose(flat(halved), flat(expected) / 2, rtol=0, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_schedule_beside_a_learning_rate_scales_it_and_the_decay():
     def run(**options):
         tx = jaxcurv.kfac(regression, (INPUTS[0],), weight_decay=0.5, **PLAIN | options)
@@ -187,6 +190,7 @@ def test_ready_factors_give_the_factored_solve():
     chex.assert_trees_all_close(updates, natural_gradient(), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ZOO)
 def test_defaults_train_every_model_of_the_zoo(name):
     loss, params, args = ZOO[name]()
@@ -224,6 +228,7 @@ def test_defaults_converge_on_an_ill_conditioned_problem_far_from_the_start(sche
     np.testing.assert_allclose(w, target, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_later_batches_may_differ_from_an_abstract_example():
     example = jax.ShapeDtypeStruct((2, 4), np.float32), jax.ShapeDtypeStruct((2,), np.int32)
     history = train(jaxcurv.kfac(loss_fn, example), 10)[2]

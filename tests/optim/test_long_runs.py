@@ -13,6 +13,9 @@ import jaxcurv
 from jaxcurv import losses
 from tests.optim.problems import flat, stepper
 
+pytestmark = pytest.mark.slow
+
+
 EXAMPLES, STEPS, CHECKS = 130, 6000, 20
 LOSSES = {
     "softmax": losses.softmax_cross_entropy,

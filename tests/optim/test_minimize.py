@@ -26,6 +26,7 @@ def by_scipy(y=Y, **options):
     return optimize.least_squares(f, START, jax.jit(jax.jacfwd(f)), args=(y,), **tight, **options).x
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("seed", range(12))
 def test_it_agrees_with_scipy_under_any_bounds(seed):
     rng = np.random.default_rng(seed)

@@ -9,6 +9,8 @@ from tests import zoo
 from tests.dense_answers import assert_close, jacobian
 from tests.optim.problems import flat
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_the_zoo_equals_dense_autodiff(name):

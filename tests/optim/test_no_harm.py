@@ -58,6 +58,7 @@ def negative_weights(w, x):
     return -losses.softmax_cross_entropy_with_integer_labels(x @ w, Y).mean()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("loss", [hinge, negative_weights])
 def test_a_loss_without_curvature_falls(loss):
     tx = jaxcurv.kfac(loss, (X,), mode="exact_GGN")
@@ -132,6 +133,7 @@ def pretrained():
     return fit(adam, regression, start, batches((1500, 64), 0)), base, batches
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("adapters", [False, True])
 def test_fine_tuning_learns_a_new_task_and_does_not_forget_an_old_one(adapters):
     start, base, batches = pretrained()
@@ -177,6 +179,7 @@ def test_a_bad_frozen_mask_is_named(frozen, message):
         jaxcurv.kfac(loss_fn, (X, Y), frozen=frozen).init(PARAMS)
 
 
+@pytest.mark.slow
 def test_under_multi_steps_only_real_steps_run_the_model():
     runs = []
 

@@ -107,6 +107,7 @@ def test_kfac_orthogonalises_inner_layers_and_leaves_the_others(x64):
     np.testing.assert_allclose(flat(found), flat(expected), atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rate", "default"), [(None, True), (0.01, False)])
 def test_it_is_the_default_only_where_the_rate_is_chosen(rate, default):
     left_out, same, other = (
@@ -117,6 +118,7 @@ def test_it_is_the_default_only_where_the_rate_is_chosen(rate, default):
     assert np.abs(left_out["w"] - other["w"]).max() > 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mantissa", [10, 7], ids=["tf32", "bfloat16"])
 def test_training_survives_an_accelerators_rounding(round_products, mantissa):
     rng = np.random.default_rng(1)

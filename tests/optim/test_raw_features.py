@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from sklearn import datasets
 
 import jaxcurv
@@ -42,6 +43,7 @@ def train(load, hidden, scales):
     return np.transpose(found)
 
 
+@pytest.mark.slow
 def test_features_of_very_different_sizes_are_fitted():
     # Their standard deviations run from 0.003 to 569. Guessing by the classes' shares gives 0.66.
     _, last = train(datasets.load_breast_cancer, [32], [0.001, 0.03, 1])

@@ -50,6 +50,7 @@ def on_one_device():
     return jax.device_get(step(*step(PARAMS, TX.init(PARAMS), X), X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_state_is_divided_and_the_steps_are_one_devices(kind, tmp_path):
     with jax.set_mesh(mesh := mesh_of(4, kind)):

@@ -5,6 +5,7 @@ import pathlib
 import chex
 import jax
 import numpy as np
+import pytest
 
 import jaxcurv
 from tests.optim.problems import PARAMS, X, Y, loss_fn, stepper
@@ -27,6 +28,7 @@ def opened(name, like):
     return jax.tree.unflatten(jax.tree.structure(like), [stored[k] for k in leaves])
 
 
+@pytest.mark.slow
 def test_kfac_state_opens_and_trains_on():
     tx = jaxcurv.kfac(loss_fn, (X, Y))
     carry = start = opened("kfac", (PARAMS, tx.init(PARAMS)))

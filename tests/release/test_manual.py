@@ -6,6 +6,9 @@ import pytest
 
 from tests.optional import has_nnx
 
+pytestmark = pytest.mark.slow
+
+
 PAGES = sorted((pathlib.Path(__file__).parents[1] / "data").glob("manual_*/*.txt"))
 
 

@@ -40,6 +40,7 @@ def stored():
     return trees
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_training_goes_on_as_it_did_in_the_release(name):
     step, carry = write.stepper(OPTIMIZERS[name]()), stored()["runs"][name]
@@ -48,6 +49,7 @@ def test_training_goes_on_as_it_did_in_the_release(name):
     assert_close(carry[0], ANSWERS[f"after {name}"], 1e-4)
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("curvature", CURVATURES)
 def test_a_posterior_gives_the_answers_that_it_gave(curvature):
     found = write.answers(stored()["posteriors"][curvature])

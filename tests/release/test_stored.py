@@ -43,6 +43,7 @@ def test_stored_trees_have_the_classes_shapes_and_dtypes_of_new_ones(stored):
     chex.assert_trees_all_equal_shapes_and_dtypes(stored, beginnings())
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", ["kfac", "scale_by_kfac"])
 def test_training_goes_on_as_it_did_in_the_release(stored, name):
     params, state = stored[name]
