@@ -159,7 +159,7 @@ def test_the_output_change_is_that_of_the_rows_behind_the_factor(x64):
     assert_close(squared_output_change(direction, V, g_inverse).sum(), expected**2)
 
 
-def rates(rule, loss=1.0, quadratic=1.0, rows=100.0, orthogonal=False, **kind):
+def rates(rule, loss=1.0, quadratic=1.0, rows=100.0, orthogonal=False, length=1.0, **kind):
     """A rule's answer for the direction `V`, at a gain of 1 and with a first loss of 1."""
     none = frozenset()
     roles = {"tables": none, "linear": none, "terms": 1, "saturating": False, "scored": False}
@@ -169,7 +169,7 @@ def rates(rule, loss=1.0, quadratic=1.0, rows=100.0, orthogonal=False, **kind):
         feedback=Feedback(*jnp.array([1.0, loss, 1.0])),
         agreement=0.0,
         orthogonal=np.full(1, orthogonal),
-        length=np.linalg.norm(V) * ones,
+        length=length * np.linalg.norm(V) * ones,
         quadratic=quadratic * ones,
         output_change=lambda: 50 * ones,
         rows=rows * ones,
@@ -206,6 +206,11 @@ HEAD = frozenset("w")
         (NO_CONSTRAINT, {"rows": 4.0, "linear": HEAD}, 0.1),
         (NO_CONSTRAINT, {"rows": 4.0, "linear": HEAD, "quadratic": 1e3}, 0.01),
         (NO_CONSTRAINT, {"rows": 4.0, "linear": HEAD, "saturating": True}, 0.056 * 2**0.5 / 50),
+        (
+            NO_CONSTRAINT,
+            {"rows": 4.0, "linear": HEAD, "saturating": True, "loss": 300.0},
+            30 * 0.056 * 2**0.5 / 50,
+        ),
         (chosen(0.01), {"linear": HEAD, "loss": 0.02, "saturating": True}, 0.01 * UNIT),
         (GivenRate(2.0, math.inf, None), {}, 2.0),
         (GivenRate(2.0, math.inf, 0.25), {"quadratic": 4.0}, 0.25),
@@ -222,6 +227,7 @@ def test_only_inner_weights_under_a_saturating_loss_shrink(x64):
     many = rates(NO_CONSTRAINT, rows=4.0, saturating=True, losses_per_row=160).shrinking
     np.testing.assert_allclose(many, found / 10, rtol=1e-6)
     assert rates(NO_CONSTRAINT, saturating=True, linear=HEAD).shrinking == 0
+    assert rates(NO_CONSTRAINT, saturating=True, length=np.inf).shrinking == 0
     assert rates(NO_CONSTRAINT).shrinking is None
     assert rates(chosen(0.01), saturating=True).shrinking is None
 
@@ -241,3 +247,24 @@ def test_weights_shrink_less_as_a_fit_becomes_exact(x64):
     cases = (rates(NO_CONSTRAINT, loss=x, rows=4.0, saturating=True) for x in (1.0, 0.1, 1e-3))
     found = [x.shrinking.item() / 0.014**2 for x in cases]
     np.testing.assert_allclose(found, [1, 1, 1e-4], rtol=1e-4)
+
+
+def test_the_first_loss_of_cross_entropies_counts_as_that_of_even_odds_at_most():
+    def ceiling(loss_fn):
+        return chosen().loss_ceiling(Options(loss_fn).plan(np.ones((4, 5), "f"), ()).model, None)
+
+    def softmax(z):
+        return 3 * losses.softmax_cross_entropy_with_integer_labels(z, np.zeros(4, int)).mean()
+
+    def both(z):
+        return softmax(z) + losses.sigmoid_binary_cross_entropy(z, np.ones((4, 5), "f")).sum()
+
+    for loss_fn in softmax, both:
+        assert_close(ceiling(loss_fn), loss_fn(jnp.zeros((4, 5))), 1e-6)
+    assert ceiling(lambda z: softmax(z) + losses.l2_loss(z).sum()) == np.inf
+
+
+def test_only_the_rows_of_very_small_inputs_count_less_in_the_chosen_radius():
+    inverse = jnp.diag(jnp.array([2.0, 2e4, 2e6]))[None]
+    assert_close(chosen().row_weights(inverse), np.reshape([1, 1, 0.01], (1, 3, 1)), 1e-6)
+    assert chosen(trust_radius=0.1).row_weights(inverse) == 1

@@ -20,6 +20,8 @@ HARMFUL = -0.5
 MOST_RISE, MOST_FALL = 2, 4
 # A fit counts as nearing exactness once its loss has fallen by this factor.
 FITTED = 10
+# Logits count as far off once the loss is this many times the first.
+FAR_OFF = 10
 # A fall beyond this factor counts as no more, so that a loss of zero has a finite one.
 FULL_FALL = 1e4
 
@@ -51,7 +53,7 @@ class Feedback(NamedTuple):
     @property
     def excess(self) -> Array:
         """`max(recent_loss / first_loss / 10, 1)`, which grows with logits that are far off."""
-        return jnp.maximum(linalg.ratio(self.recent_loss, FITTED * self.first_loss), 1)
+        return jnp.maximum(linalg.ratio(self.recent_loss, FAR_OFF * self.first_loss), 1)
 
     def next_gain(self, agreement: Array, share: Array, most: Array) -> Array:
         """`min(gain · exp(s), 1)` for the `agreement` `s` of successive gradients, or more.
