@@ -1,5 +1,4 @@
 import collections
-import gc
 import math
 import os
 import pathlib
@@ -17,8 +16,6 @@ if jax.__version_info__ < (0, 11):
     # This older code generator halves the time; later releases do not have it.
     FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(FLAGS).strip()
-# Tracing makes millions of objects, and each full collection walks all of JAX's caches.
-gc.set_threshold(100_000, 50, 100)
 
 
 @pytest.hookimpl(tryfirst=True)
