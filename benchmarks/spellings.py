@@ -42,8 +42,8 @@ def classifier(shapes, count=128):
     return network.loss_fn, jax.device_put(problems.weights(shapes, np.float32)), data
 
 
-def estimate(name):
-    loss_fn, params, data = classifier(problems.LARGE[name])
+def estimate():
+    loss_fn, params, data = classifier(problems.LARGE["cnn"])
     return functools.partial(jaxcurv.fisher_estimator(loss_fn, "exact"), params, *data)
 
 
@@ -75,10 +75,6 @@ def perceptron():
     return training(lambda: classifier(((1024,), [(1024, 10)]), 32))
 
 
-def all_finite(x):
-    return jnp.isfinite(x).all()
-
-
 # Each spelling's work, its place, and what stands there without it.
 SPELLINGS = {
     "once": (graph, "_core.kernels.once", jnp.asarray),
@@ -86,18 +82,8 @@ SPELLINGS = {
     "sums": (graph, "_core.kernels.LARGE", 0),
     "zeros": (start, "_core.kernels.zeros", jnp.zeros),
     "in_place": (perceptron, "optim.kfac.curvature._in_place", lambda new, old: new),
-    "diagonal": (
-        perceptron,
-        "_core.linalg.diagonal",
-        lambda x: x if x.ndim == 2 else jnp.diagonal(x, 0, 1, 2),
-    ),
     "options": (posterior, "_core.kernels._UNTRANSFORMED", None),
-    "finite": (
-        lambda: estimate("mlp"),
-        "_matrices.health.finite",
-        jax.jit(lambda x: jax.tree.map(all_finite, x)),
-    ),
-    "channels_last": (lambda: estimate("cnn"), "_tracing.channels_last._ChannelsLast", Evaluator),
+    "channels_last": (estimate, "_tracing.channels_last._ChannelsLast", Evaluator),
     "by_shifts": (thin_convolution, "_tracing.channels_last._is_thin", lambda op: False),
     "products": (kernel, "_matrices.outer.products", lambda x, y: x @ y.T),
 }

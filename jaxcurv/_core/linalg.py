@@ -121,10 +121,7 @@ def diagonal(factor: Array) -> Array:
     """The diagonal of each matrix."""
     if is_blocked(factor):
         return jnp.where(_on_diagonal(factor), factor, 0).sum(2)
-    # `jnp.diagonal` masks and sums all entries.
-    stride = factor.shape[1] + 1 if factor.ndim == 3 else 1
-    rows = factor.reshape(len(factor), -1)
-    return lax.slice_in_dim(rows, 0, rows.shape[1], stride, axis=1)
+    return jnp.diagonal(factor, 0, 1, 2) if factor.ndim == 3 else factor
 
 
 def trace(factor: Array) -> Array:

@@ -19,8 +19,7 @@ _MOST_NAMES = 8
 @kernels.jit
 def finite(tree: PyTree) -> PyTree:
     """Whether each array is finite."""
-    # A sum compiles several times as fast as `all`.
-    return jax.tree.map(lambda x: jnp.isfinite(jnp.sum(0 * x)), tree)
+    return jax.tree.map(lambda x: jnp.isfinite(x).all(), tree)
 
 
 def _spoiled(flags: Mapping[str, Any]) -> list[str]:
