@@ -3,11 +3,11 @@
 The matrix is an operator, factors, or a plain function `v ↦ Av`. For a function, pass `like=`, an
 array or pytree that is shaped like `v`.
 
-All of them jit. All but `solve` need matfree, which `pip install 'jaxcurv[spectrum]'` brings.
+All of them jit.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from jaxcurv._core.checks import optional, positive_integer
+from jaxcurv._core.checks import positive_integer
 from jaxcurv._core.trees import PyTree
 from jaxcurv._matrices.base import Matrix
 from jaxcurv._matrices.function import as_matrix
@@ -125,10 +125,6 @@ def density(
     return _density(matrix, key, count=positive_integer("num_samples", num_samples), steps=steps)
 
 
-def _matfree(module: str) -> Any:
-    return optional(f"matfree.{module}", "spectrum", "jaxcurv.spectrum")
-
-
 def _samples(count: int) -> int:
     if positive_integer("num_samples", count) < 2:
         raise ValueError("num_samples=1 gives no standard error. Pass at least 2.")
@@ -152,9 +148,19 @@ def _flatten(matrix: Matrix, key: Array) -> tuple[Callable, Array, Array, Callab
 
 def _lanczos(matvec: Callable, start: Array, steps: int, norm: ArrayLike) -> tuple[Array, ...]:
     """Ritz values, which of them count, their coordinates, the basis, and its residual."""
-    decompose = _matfree("decomp").hessenberg(steps, reortho="full", custom_vjp=False)
-    basis, small, residual, _ = decompose(matvec, start)
-    alpha, beta = jnp.diag(small), jnp.append(jnp.diag(small, -1), jnp.linalg.norm(residual))
+
+    # matfree's loop traces the product, which would put a data set's loader in a callback.
+    def step(state: tuple, i: Array) -> tuple:
+        basis, x = state
+        basis, y = basis.at[i].set(x), matvec(x)
+        overlaps = basis @ y
+        y -= overlaps @ basis
+        y -= (basis @ y) @ basis  # A second pass keeps the basis orthogonal to within rounding.
+        length = jnp.linalg.norm(y)
+        return (basis, y / length), (overlaps[i], length)
+
+    state = jnp.zeros((steps, start.size), start.dtype), start / jnp.linalg.norm(start)
+    (basis, _), (alpha, beta) = lax.scan(step, state, jnp.arange(steps))
     # A matrix of low rank exhausts the Krylov space early, and later steps hold noise or NaN.
     norm = jnp.maximum(lax.cummax(abs(alpha) + beta), norm)
     spent = beta <= 16 * jnp.finfo(start.dtype).eps * norm
@@ -216,14 +222,14 @@ def _eigenpairs(
 
 @precise("kind", "count")
 def _hutchinson(matrix: Matrix, key: Array, kind: str, count: int) -> Mean:
-    matfree, (matvec, unit, zero, as_tree) = _matfree("stochtrace"), _flatten(matrix, key)
-    integrand = matfree.monte_carlo_trace() if kind == "trace" else matfree.monte_carlo_diagonal()
+    matvec, unit, zero, as_tree = _flatten(matrix, key)
 
     # One probe at a time keeps the memory at one product's; Welford's update does not cancel.
     def add(i: Array, moments: tuple) -> tuple:
         mean, spread = moments
-        (signs,) = matfree.sampler_signs(zero, num=1)(jax.random.fold_in(key, i))
-        step = integrand(matvec, signs) - mean
+        signs = jax.random.rademacher(jax.random.fold_in(key, i), zero.shape, zero.dtype)
+        sample = signs * matvec(signs)
+        step = (sample.sum() if kind == "trace" else sample) - mean
         return mean + step / (i + 1), spread + step**2 * i / (i + 1)
 
     mean, spread = lax.fori_loop(0, count, add, (zero[0] if kind == "trace" else zero,) * 2)

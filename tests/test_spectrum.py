@@ -1,5 +1,3 @@
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -165,12 +163,6 @@ def test_solve_with_parameters_of_mixed_precision():
     x = spectrum.solve(jaxcurv.ggn(loss_fn, params, X, Y), V | {"b": params["b"]}, 1.0, tol=1e-5).x
     dense = problems.softmax_fisher(lambda p: problems.logits(p, X), PARAMS)
     assert_close(flat(x), np.linalg.solve(dense + np.eye(18), flat(V | {"b": params["b"]})), 1e-4)
-
-
-def test_missing_matfree_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matfree.stochtrace", None)
-    with pytest.raises(ImportError, match=r"jaxcurv\[spectrum\]"):
-        spectrum.trace(jaxcurv.hessian(jnp.sum, X), KEY)
 
 
 def test_a_plain_function_is_a_matrix():

@@ -1,7 +1,5 @@
 """A `Dataset` gives what its batches would give if they were joined, or an error with a remedy."""
 
-import threading
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -207,12 +205,10 @@ def mean(w, x, y):
 
 class Loader:
     def __init__(self, make):
-        self.make, self.rng, self.threads = make, np.random.default_rng(0), set()
+        self.make, self.rng = make, np.random.default_rng(0)
 
     def __iter__(self):
-        for batch in self.make(self.rng):
-            self.threads.add(threading.current_thread())
-            yield batch
+        return iter(self.make(self.rng))
 
 
 POINTS, TARGETS = X[:, 0], np.arange(9.0)
@@ -249,18 +245,21 @@ def test_a_second_operator_does_not_make_the_first_forget():
 
 
 @pytest.mark.slow
-def test_loops_that_are_not_traced_read_the_data_outside_callbacks():
-    op, dense = jaxcurv.ggn(mean, W, Dataset(loader := shuffled(9))), POINTS.T @ POINTS / 9
+def test_loops_that_are_not_traced_read_the_data_outside_callbacks(monkeypatch):
+    monkeypatch.delattr(jax, "pure_callback")
+    op, dense = jaxcurv.ggn(mean, W, Dataset(shuffled(9))), POINTS.T @ POINTS / 9
     assert_close(op.to_dense(), dense)
     assert_close(spectrum.solve(op, W, 0.1).x, np.linalg.solve(dense + 0.1 * np.eye(2), W), 1e-7)
     assert_close(spectrum.eigenpairs(op, KEY).values, np.linalg.eigvalsh(dense)[-1])
+    assert_close(spectrum.density(op, KEY, 1).nodes, np.linalg.eigvalsh(dense))
+    signs = spectrum.trace(op, KEY, 2).value - np.trace(dense)
+    assert np.isclose(abs(signs), [0, 2 * abs(dense[0, 1])]).any()
     g = (POINTS @ W - TARGETS)[:, None] * POINTS
     for solver in None, {}:
         found = jaxcurv.self_influence(
             each, W, (POINTS, TARGETS), curvature=op, damping=0.0, solver=solver
         )
         assert_close(found, np.diag(g @ np.linalg.solve(dense, g.T)), 1e-7)
-    assert loader.threads == {threading.current_thread()}
 
 
 CALLS = {
