@@ -25,9 +25,9 @@ _FAULTS = (
     "examples, or divide by what the parameters change. Pool the means, and then apply it",
     "it is a sum over the batch, or its divisor is not in proportion to the batch's size. For a "
     'sum, pass reduction="sum"',
-    "its terms divide by counts that are not in proportion from batch to batch. Give each term a "
-    "Dataset or a result of its own, or divide by the counts of the whole set and pass "
-    'reduction="sum"',
+    "its terms divide by counts that are not in proportion from batch to batch, or by the batch's "
+    "maximum or variance. Give each term a Dataset or a result of its own, or divide by those of "
+    'the whole set and pass reduction="sum"',
 )
 
 
@@ -44,8 +44,8 @@ class _Tally(NamedTuple):
 def by_results(batch: Bundle, call: Bundle) -> list[Count | None]:
     """Weighs a mean by its own count, and factors and gradients by that of their loss."""
     means = Means(call, batch)
-    own = means.of_results()
-    return [means.of_gradients() if any(x is None for x in own) else None, *own]
+    parts = jax.tree.leaves(means.outline.open(), is_leaf=_is_matrix)
+    return means.of_results([_is_matrix(x) for x in parts for _ in jax.tree.leaves(x)])
 
 
 def _tally(old: _Tally | None, found: Count, index: Any, batch: Bundle) -> tuple[Array, _Tally]:
@@ -106,8 +106,12 @@ def _weigh(result: PyTree, weights: list[Array | None]) -> PyTree:
 def _term(counter: Counter, call: Bundle, key: Any, index: Any, batch: Bundle) -> tuple:
     """One batch's result and its counts, traced once for the first total and for the first sum."""
     (f, args), options = call.open(), {} if key is None else {"key": jax.random.fold_in(key, index)}
-    counts = counter(batch, Bundle.of((f, args, options)))
-    return jax.tree.map(jnp.asarray, f(*args, *batch.open(), **options)), counts
+
+    def arrays(*args: Any, **options: Any) -> PyTree:
+        return jax.tree.map(jnp.asarray, f(*args, **options))
+
+    counts = counter(batch, Bundle.of((arrays, args, options)))
+    return arrays(*args, *batch.open(), **options), counts
 
 
 @kernels.jit(static_argnums=0)

@@ -109,13 +109,6 @@ def _literal(node: Node) -> float | None:
     return {"mul": x * y, "div": x / (y or 1), "max": max(x, y)}[op.name]
 
 
-def _is_total(node: Node) -> bool:
-    """Whether `node` is a sum, or what one leaves of a constant, as in `size - padding.sum()`."""
-    op = node.op
-    rest = op and op.name == "sub" and _literal(op.inputs[0]) is not None
-    return bool(op and (op.name == "reduce_sum" or rest))
-
-
 def _differentiates(nodes: Iterable[Node], sources: Iterable[Node]) -> bool:
     """Whether any of `nodes` has a derivative with respect to one of `sources`."""
     return not needed(nodes, has_derivative).isdisjoint(x for x in sources if x.inexact)
@@ -127,10 +120,11 @@ class Means:
     def __init__(self, call: Bundle, batch: Bundle) -> None:
         def run(batch: Bundle, call: Bundle) -> Any:
             f, args, options = call.open()
-            return jax.tree.leaves(Bundle.of(f(*args, *batch.open(), **options)))
+            return Bundle.of(f(*args, *batch.open(), **options))
 
         self.batch, self.values = batch, jax.tree.leaves((batch, call))
-        self.program = program = build(jax.make_jaxpr(run)(batch, call))
+        jaxpr, self.outline = jax.make_jaxpr(run, return_shape=True)(batch, call)
+        self.program = program = build(jaxpr)
         self.ops, self.inputs = list(walk(program.ops)), program.inputs[: len(batch.arrays)]
         self.varying = downstream(self.ops, self.inputs)
         self.marks = {op.outputs[0] for op in self.ops if op.name == "mark"} & self.varying
@@ -172,7 +166,7 @@ class Means:
             return _Term(number, number if within else 1)
         if op and op.name == "broadcast_in_dim":
             return self._inverse(op.inputs[0], within)
-        if self._pools(node):
+        if self._pools(node) or (op and op.name == "scan" and not op.scans and not node.shape):
             hidden = any(x.name != "remat" for x in op.ancestors) if op else False
             sound = not hidden and not _differentiates([node], self.marks)
             return _Term(divisors=(node,) if sound else (), sound=sound)
@@ -220,7 +214,7 @@ class Means:
         if not (op and top and name != "mark" and self._pools(node)):
             return [_Term(size=size, sound=not self._ranks(node))]
         # A function of a sum, such as a squared norm, may be a sum too. One of a mean is no mean.
-        summed = any(map(_is_total, needed([node]) & self.varying))
+        summed = any(map(self._is_total, needed([node]) & self.varying))
         return [_Term(size=size, summed=summed, sound=not (size or self._is_mean(node)))]
 
     def _ranks(self, node: Node) -> bool:
@@ -230,6 +224,21 @@ class Means:
             return False
         axis = op.params.get("dimension", op.params.get("axis", -1)) % len(node.shape)
         return len(node.shape) == 1 or self._leads(op.inputs[0], axis)
+
+    def _is_statistic(self, divisor: Node) -> bool:
+        """Whether it is a maximum or a variance: no sum of what each example gives by itself."""
+        own = needed([divisor]) & self.varying
+        names = {x: x.op.name for x in own if x.op and not x.shape and self._pools(x)}
+        totals = [x for x, name in names.items() if name == "reduce_sum"]
+        fed_back = (x for x in downstream(self.ops, totals) & own if x.shape and self._leads(x, 0))
+        return any(name in ("reduce_max", "reduce_min") for name in names.values()) or any(fed_back)
+
+    def _is_total(self, node: Node) -> bool:
+        """Whether `node` is a sum, or one beside a size, as in `size - padding.sum()`."""
+        name, sizes = (node.op.name, map(_literal, node.op.inputs)) if node.op else ("", iter(()))
+        if name == "add":
+            return any(x and x % (trees.batch_length(self.batch.arrays) or 1) == 0 for x in sizes)
+        return name == "reduce_sum" or (name == "sub" and next(sizes) is not None)
 
     def _counts_another_array(self, count: float) -> bool:
         """Whether the losses are divided by some array's length, as a graph's nodes by graphs."""
@@ -279,12 +288,15 @@ class Means:
             count = jnp.asarray(1 / (term.number or 1), float)
             for divisor in term.divisors:
                 count *= abs(jnp.ravel(read(scope, divisor))).astype(float)
-            own = needed(term.divisors, lambda x: not _is_total(x)) & self.varying
-            if len(sums := [x for x in own if _is_total(x) and x in scope]) == 1:
+            own = needed(term.divisors, lambda x: not self._is_total(x)) & self.varying
+            if len(sums := [x for x in own if self._is_total(x) and x in scope]) == 1:
                 # `maximum(mask.sum(), 1)` only guards a batch of padding, which counts as nothing.
                 total = abs(jnp.ravel(scope[sums[0]])).astype(float)
                 count = jnp.where(total.any(), count, 0)
-                ratios += [jnp.log(count.sum() / total.sum())] * (sums[0].op.name != "sub")
+                # An epsilon may move a count by a thousandth, ten times what the checksum may move.
+                ratios += [jnp.log(count.sum() / total.sum()) / 10] * (sums[0].op.name != "sub")
+            if len(term.divisors) == 1 and self._is_statistic(*term.divisors):
+                ratios += [jnp.log(abs(read(scope, *term.divisors)).sum())]
             counts.append(jnp.ravel(count))
         every = jnp.nan_to_num(jnp.concatenate(counts))
         logs = jnp.log(jnp.maximum(every / every.max(), 1e-30))
@@ -302,32 +314,48 @@ class Means:
         """That of the first result, or of its marked terms."""
         return self._count(self.program.outputs[0], only_marked, derived=not only_marked)
 
-    def of_gradients(self) -> Count:
-        """That of the loss behind them: the first result, or a total that served nothing else."""
+    def _divisors(self, node: Node | None) -> frozenset[Node]:
+        return frozenset(y for x in (self._terms(node, True) if node else ()) for y in x.divisors)
+
+    def _losses(self) -> tuple[Node | None, list[Node]]:
+        """The loss behind the gradients, and all totals that are results or served nothing else."""
         outputs = self.program.outputs
         used = {*outputs, *(x for op in self.ops for x in op.inputs)}
-        unused = [x for op in self.program.ops for x in op.outputs if x not in used][::-1]
-        # The backward pass of a function of the loss, such as `exp`, may use the total itself.
-        last = [x for op in self.program.ops for x in op.outputs if x in self.marked][::-1]
+        # The backward pass of a quotient or of a function of the loss may use the total itself.
+        last = [x for op in self.program.ops for x in op.outputs if not x.shape][::-1]
         fits = (lambda x: x in self.marked) if self.marked else self._is_mean
         behind = needed(x for x in outputs if x.shape)
 
         def distance(x: Node) -> int:
             """A metric may be unused too, but gradients divide by their own loss's counts."""
-            divisors = {y for term in self._terms(x, True) for y in term.divisors}
-            return 1 if not divisors else 0 if divisors <= behind else 2
+            return 1 if not self._divisors(x) else 0 if self._divisors(x) <= behind else 2
 
-        totals = sorted((x for x in unused if not x.shape and fits(x)), key=distance)
-        scalars = (x for x in (*outputs[:1], *totals, *outputs, *last) if not x.shape)
-        return self._count(next(filter(fits, scalars), None), derived=True)
+        unused = sorted((x for x in last if x not in used), key=distance)
+        totals = [x for x in (*outputs[:1], *unused, *outputs) if not x.shape]
+        return next(filter(fits, totals + last), None), totals
 
-    def of_results(self) -> list[Count | None]:
-        """That of each array in the result, or `None` unless it is seen to be a mean of its own."""
+    def of_results(self, of_loss: list[bool]) -> list[Count | None]:
+        """That of the loss, if a result needs it, and each result's own where it has another.
 
-        def has_own(x: Node) -> bool:
+        `of_loss` says which results are known to need it.
+        """
+        loss, totals = self._losses()
+        after = functools.cache(lambda x: downstream(self.ops, [x]))
+        # `remat` computes a divisor anew for the backward pass.
+        divisors = {op.inputs[-1] for op in self.ops if op.name in ("div", "integer_pow")}
+        divided = downstream(self.ops, filter(self._pools, divisors & self.varying))
+
+        def own(x: Node) -> Count | None:
             odd = not x.shape and (
                 x in self.marked or not all(y.sound for y in self._terms(x, True))
             )
-            return odd or self._is_mean(x)
+            if odd or self._is_mean(x):
+                return self._count(x)
+            for total in filter(self._divisors, [loss, *totals]):
+                if all(x in after(y) for y in self._divisors(total)):
+                    return None if total is loss else self._count(total, derived=True)
+            plain = self._divisors(loss) and x in self.varying and x not in divided
+            return self._count(None) if plain else None
 
-        return [self._count(x) if has_own(x) else None for x in self.program.outputs]
+        found = [None if y else own(x) for x, y in zip(self.program.outputs, of_loss, strict=True)]
+        return [self._count(loss, derived=True) if None in found else None, *found]
