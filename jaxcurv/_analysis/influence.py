@@ -16,11 +16,11 @@ from jaxcurv._core.pieces import map_alone, total
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation import rows
-from jaxcurv._estimation.dataset import holds_numbers
 from jaxcurv._estimation.problem import Problem, join
 from jaxcurv._matrices.base import Matrix
 from jaxcurv._matrices.gradients import Gradients
 from jaxcurv._matrices.inverses import Inverse, Vectors, spelled_out
+from jaxcurv._matrices.inverses.iterative import solve
 from jaxcurv._matrices.layout import Place
 from jaxcurv._matrices.outer import Outer
 
@@ -141,8 +141,7 @@ def self_influence(
 
 def _problem(name: str, f: Callable, params: PyTree, data: Any, *options: Any) -> Problem:
     """`data` is a tuple of arguments, the only argument, or a data set."""
-    several = type(data) is list and not holds_numbers(data) and tuple not in map(type, data)
-    args = tuple(data) if type(data) is tuple or several else (data,)
+    args = data if type(data) is tuple else (data,)
     return Problem.of(f, params, args, *options, name=name)  # type: ignore[misc]
 
 
@@ -153,6 +152,8 @@ def _inverse(train: Problem, curvature: Matrix, damping: Any, wrt: PyTree, solve
             "an estimate's factors, or a posterior's curvature."
         )
     checks.check("damping", damping, checks.NON_NEGATIVE, optional=False)
+    if unknown := [name for name in solver or () if name not in solve.__kwdefaults__]:
+        raise TypeError(f"solver has the key {unknown[0]!r}. Use {list(solve.__kwdefaults__)}.")
     curvature.space.check_same(train.space, "params", "the curvature's parameters")
     inverse = curvature.inverse(jnp.asarray(damping, curvature.space.dtype), train.names, solver)
     if not trees.is_traced(singular := inverse.singular) and singular:

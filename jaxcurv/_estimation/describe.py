@@ -8,10 +8,10 @@ import jax
 
 from jaxcurv._core import trees
 from jaxcurv._core.trees import PyTree
+from jaxcurv._estimation.dataset import one_batch
 from jaxcurv._estimation.footprint import state_size
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import outline
-from jaxcurv._estimation.problem import one_batch
 from jaxcurv._estimation.verify import check_blocks
 from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import Table, factor_shapes, memory

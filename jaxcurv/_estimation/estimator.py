@@ -9,7 +9,7 @@ from jax import Array
 from jaxcurv._core import replicas, trees
 from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.trees import PyTree
-from jaxcurv._estimation.dataset import Dataset
+from jaxcurv._estimation.dataset import dataset_of, has_foreign, one_batch
 from jaxcurv._estimation.options import MAX_FACTOR_SIZE, Options
 from jaxcurv._estimation.passes import Passes
 from jaxcurv._matrices import health
@@ -54,7 +54,7 @@ def fisher_estimator(
 ) -> Callable[..., Estimate]:
     """Makes `estimate(params, *args, key=None)`, which gives a loss with its gradient and factors.
 
-    `args` go to `loss_fn` as they are, or are one `Dataset`, over which all results are pooled.
+    `args` are those of `loss_fn`, or one `Dataset`, over which all results are pooled.
     The factors are K-FAC's (Martens and Grosse, 2015), and for convolutions those of Grosse and
     Martens (2016). Curvature propagation is due to Martens, Sutskever and Swersky (2012), and the
     two kinds of `sharing` to Eschenhagen and others (2023).
@@ -101,12 +101,14 @@ def fisher_estimator(
 
     @trees.jit_arrays
     def compute(params: PyTree, args: tuple, key: Array | None) -> tuple[Estimate, Any]:
+        args = one_batch(loss_fn, params, args)  # Here a lone tuple costs a trace only once.
         result = estimate_batch(options, compute_params_stats, params, args, key)
         return result, health.finite(result.factors.blocks)
 
     def estimate(params: PyTree, *args: Any, key: Array | None = None) -> Estimate:
-        if len(args) == 1 and isinstance(args[0], Dataset):
-            return args[0].pool(estimate, params, key=key)
+        if data := dataset_of(args):
+            return data.pool(estimate, params, key=key)
+        args = one_batch(loss_fn, params, args) if has_foreign(args) else args
         out, finite = compute(as_arrays(params), args, key if options.kind.random else None)
         health.check_blocks(out.factors.blocks, finite)
         stats = out.params_stats and trees.fill(params, out.params_stats)

@@ -1,7 +1,7 @@
 """A function, its parameters and its data: the one way to read a batch or a `Dataset`."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jaxcurv._core import trees
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation import pooling
 from jaxcurv._estimation.batches import Batches
-from jaxcurv._estimation.dataset import Dataset, as_batch, holds_numbers
+from jaxcurv._estimation.dataset import dataset_of, one_batch
 from jaxcurv._estimation.estimator import as_arrays
 from jaxcurv._estimation.options import selection
 from jaxcurv._matrices.base import Space
@@ -55,17 +55,15 @@ class Problem:
         space = Space.of(params := as_arrays(params))
         selected = tuple(k for k in selection("wrt", wrt, params) if space.sizes[k])
         batch, batches = None, None
-        if not any(isinstance(x, Dataset) for x in args):
+        if (data := dataset_of(args)) is None:
             batch = Bundle.of(one_batch(f, params, args, name))
-        elif len(args) > 1:
-            raise ValueError("A Dataset stands for all of *args. Put the others in its batches.")
         elif getattr(f, "axis_name", None) is not None:
             raise ValueError(
                 "Every replica would read the same Dataset. Leave axis_name out, and shard each "
                 "batch."
             )
         else:
-            batches = Batches(args[0], progress)
+            batches = Batches(data, progress)
         # NumPy's arrays go to the device once, and not with each batch or product.
         call, batch = jax.tree.map(jnp.asarray, (Bundle.of((f, params)), batch))
         return cls(call, batch, batches, selected, space)
@@ -122,47 +120,6 @@ def _by_loss(only_marked: bool, batch: Bundle, pooled: Bundle) -> list[Count | N
 
 
 _BY_LOSS = {flag: functools.partial(_by_loss, flag) for flag in (False, True)}
-
-
-def one_batch(f: Callable, params: PyTree, args: tuple, name: str = "batches") -> tuple:
-    """The first reading of `args` on which `f` can be traced, where there are several.
-
-    A list of numbers is an array, or else stays as it is. A lone tuple or list is one argument, or
-    else all of them. A `Dataset` gives its first batch.
-    """
-    lone = args[0] if len(args) == 1 else None
-    if isinstance(lone, Dataset):
-        return next(lone._pass(False)).open()
-    readings = [as_batch(args)]
-    if any(map(holds_numbers, jax.tree.leaves(args, is_leaf=holds_numbers))):
-        readings.append(as_batch(args, lists=False))
-    tuples = type(lone) is list and tuple in map(type, lone)
-    readings += [as_batch(tuple(lone))] if type(lone) in (tuple, list) and not tuples else []  # type: ignore[arg-type]
-    if len(readings) == 1 and not _may_be_batches(lone):
-        return readings[0]
-    errors = []
-    for batch in readings:
-        try:
-            jax.eval_shape(
-                lambda x: Bundle.of(f(x.open()[0], *x.open()[1])), Bundle.of((params, batch))
-            )
-            return batch
-        except Exception as error:  # If no reading fits, the error of the first comes again.
-            errors.append(error)
-    if _may_be_batches(lone):
-        raise TypeError(
-            f"The function fails on the data, which are a {type(lone).__name__}. If that holds "
-            f"batches, pass jaxcurv.Dataset({name}); if the arguments of one batch, pass a tuple."
-        ) from errors[0]
-    return readings[0]
-
-
-def _may_be_batches(x: Any) -> bool:
-    """Whether `x` is a loader, or a list such as one gives."""
-    if type(x) is list:
-        return not holds_numbers(x) and any(isinstance(y, tuple | list | dict) for y in x)
-    iterable = isinstance(x, Iterable) and not isinstance(x, str) and not hasattr(x, "shape")
-    return iterable and jax.tree_util.all_leaves([x])
 
 
 def join(parts: list[PyTree], axis: int = 0) -> PyTree:

@@ -50,8 +50,9 @@ class Shifted(Definite):
 
 
 def isotropic(fitting):
-    space = fitting.problem.space
-    return Fit(Isotropic(fitting.run(factors_of).trace() / space.size, space), 0.0)
+    space, previous = fitting.problem.space, fitting.previous
+    value = fitting.run(factors_of).trace() / space.size
+    return Fit(Isotropic(value + (previous.curvature.value if previous else 0), space), 0.0)
 
 
 def test_a_new_curvature_serves_the_posterior_and_influence(x64, monkeypatch):
@@ -64,6 +65,10 @@ def test_a_new_curvature_serves_the_posterior_and_influence(x64, monkeypatch):
     data = jaxcurv.Dataset([(x[:3], y[:3]), (x[3:], y[3:])])
     post = jaxcurv.laplace(lambda *args: each(*args).mean(), w, data, curvature="isotropic")
     h, g = np.sum(x**2) / 3, (x @ w - y)[:, None] * x
+    twice = jaxcurv.laplace(
+        lambda *args: each(*args).mean(), w, data, curvature="isotropic", previous=post
+    )
+    assert_close(twice.curvature @ w, 2 * h * w)
     options = {"curvature": post.curvature, "damping": 2.0}
     evidence = -np.sum((x @ w - y) ** 2) / 2 - w @ w - 1.5 * np.log1p(h / 2)
     prior = float(post.tune())

@@ -19,6 +19,13 @@ def by_time(x, m):
     return jax.lax.scan(lambda total, row: (total + row.mean(), None), 0.0, x.T)[0]
 
 
+def carried(x, m):
+    def add(sums, rows):
+        return (sums[0] + rows[0] @ rows[1], sums[1] + rows[1].sum()), None
+
+    return jnp.divide(*jax.lax.scan(add, (0.0, 0.0), (x.T, 1.0 * m.T))[0])
+
+
 # Of losses `x` and a mask `m`, both `(examples, positions)`.
 MEANS = {
     "mean": lambda x, m: x.mean(),
@@ -45,6 +52,8 @@ MEANS = {
     "the share that is not padding": lambda x, m: (x * m).mean() / (1 - (1.0 * ~m).mean()),
     "above a threshold": lambda x, m: (x * (x > 0.01)).sum() / (x > 0.01).sum(),
     "hardest of each example": lambda x, m: jax.lax.top_k(x, 2)[0].mean(),
+    "masked, under scan": carried,
+    "tokens and sequences": lambda x, m: ((x * m).sum() + x[:, 0].sum()) / (m.sum() + len(x)),
     "two terms": lambda x, m: x.mean() + 0.1 * x[:, 0].mean(),
 }
 NO_MEANS = {
@@ -56,6 +65,9 @@ NO_MEANS = {
     "root of the count": lambda x, m: (x * m).sum() / jnp.sqrt(m.sum()),
     "times a root of the count": lambda x, m: x.mean() * jnp.sqrt(m.sum()),
     "hardest of the batch": lambda x, m: jax.lax.top_k(x.ravel(), 2)[0].mean(),
+    "over the variance": lambda x, m: x.mean() / (1.0 * m).var(),
+    "over the maximum": lambda x, m: (x * m / m.sum(1).max()).mean(),
+    "softmax over examples": lambda x, m: x[:, 0] @ jax.nn.softmax(1.0 * m.sum(1)),
     "trimmed": lambda x, m: jnp.sort(x, 0)[:-1].mean(),
 }
 MASK = np.arange(3) < np.array([3, 1, 2, 3, 3, 1, 1, 1, 2])[:, None]
@@ -175,7 +187,7 @@ def test_each_metric_has_its_own_count():
             x.mean(0),
             jnp.sum(x[..., 0] * ~m) / jnp.maximum((~m).sum(), 1),
         )
-        return (errors * m).sum() / m.sum(), errors.mean(), metrics
+        return (errors * m).sum() / m.sum(), 0.5, errors.mean(), metrics
 
     assert_close(split(MASK, [3, 5]).pool(f, W), jax.jit(f)(W, X, MASK), 1e-7)
 
@@ -186,6 +198,24 @@ def test_a_gradient_is_not_weighed_by_a_metric_that_was_dropped(marked, which):
     losses = [loss_of(MEANS[name], marked) for name in ("masked", "mean")]
     f = jax.grad(lambda *args: [loss_fn(*args) for loss_fn in losses][which])
     assert_close(split(MASK, [3, 7]).pool(f, W), jax.jit(f)(W, X, MASK))
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_a_result_is_not_weighed_by_a_mask_that_does_not_divide_it(marked):
+    masked, plain = (loss_of(MEANS[name], marked) for name in ("masked", "mean"))
+
+    def f(w, x, m):
+        grads = [
+            jax.grad(g)(w, x, y) for g, y in [(plain, m), (masked, m), (masked, m[:, ::-1] | m)]
+        ]
+        return masked(w, x, m), x[:, 0].T @ x[:, 0] / len(x), grads
+
+    assert_close(split(MASK, [3, 7]).pool(f, W), jax.jit(f)(W, X, MASK))
+
+
+def test_a_large_epsilon_beside_the_count_pools_to_within_its_own_effect():
+    loss_fn = loss_of(lambda x, m: (x * m).sum() / (m.sum() + 1e-3))
+    assert_close(split(MASK, [3, 8]).pool(loss_fn, W), loss_fn(W, X, MASK), 1e-3)
 
 
 def test_examples_of_other_lengths_count_alike_if_each_takes_its_own_mean():
@@ -265,6 +295,7 @@ def test_loops_that_are_not_traced_read_the_data_outside_callbacks(monkeypatch):
 CALLS = {
     "hessian": lambda *data: jaxcurv.hessian(mean, W, *data).to_dense(),
     "ekfac": lambda *data: jaxcurv.ekfac(mean, W, *data).to_dense(),
+    "estimator": lambda *data: jaxcurv.fisher_estimator(mean, "exact")(W, *data).factors.to_dense(),
     "laplace": lambda *data: jaxcurv.laplace(mean, W, *data).curvature.to_dense() / 9,
     "jacobian": lambda *data: (
         jaxcurv.jacobian(lambda w, x, y: x @ w, W, *data).rows().T @ POINTS / 9
@@ -282,6 +313,27 @@ def test_every_entry_point_reads_data_alike(name):
     for loader in [batch] * 2, [list(batch)] * 2, shuffled(9):
         with pytest.raises(TypeError, match=r"jaxcurv.Dataset\(batches\)"):
             CALLS[name](loader)
+    with pytest.raises(ValueError, match="all of"):
+        CALLS[name](Dataset([batch]), TARGETS)
+
+
+def test_a_table_that_the_loss_reads_by_name_stays_a_table():
+    class Table:
+        x = POINTS
+
+        def __array__(self):
+            return POINTS
+
+    out = jaxcurv.fisher_estimator(lambda w, t: mean(w, t.x, TARGETS), "exact")(W, Table())
+    assert_close(out.factors.to_dense(), POINTS.T @ POINTS / 9)
+
+
+def test_influence_names_what_is_wrong_with_its_batches_and_its_solver():
+    options = {"curvature": jaxcurv.ggn(mean, W, POINTS, TARGETS), "damping": 0.1}
+    with pytest.raises(TypeError, match=r"jaxcurv.Dataset\(train\)"):
+        jaxcurv.self_influence(each, W, [[POINTS, TARGETS]] * 2, **options)
+    with pytest.raises(TypeError, match=r"solver has the key 'steps'.*max_steps"):
+        jaxcurv.self_influence(each, W, (POINTS, TARGETS), solver={"steps": 3}, **options)
 
 
 def test_describe_and_the_estimator_take_a_dataset():
