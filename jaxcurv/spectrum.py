@@ -150,7 +150,7 @@ def _lanczos(matvec: Callable, start: Array, steps: int, norm: ArrayLike) -> tup
     """Ritz values, which of them count, their coordinates, the basis, and its residual."""
 
     # matfree's loop traces the product, which would put a data set's loader in a callback.
-    def step(state: tuple, i: Array) -> tuple:
+    def step(state: tuple, i: Array) -> tuple[tuple, tuple[Array, Array]]:
         basis, x = state
         basis, y = basis.at[i].set(x), matvec(x)
         overlaps = basis @ y

@@ -152,8 +152,9 @@ def _inverse(train: Problem, curvature: Matrix, damping: Any, wrt: PyTree, solve
             "an estimate's factors, or a posterior's curvature."
         )
     checks.check("damping", damping, checks.NON_NEGATIVE, optional=False)
-    if unknown := [name for name in solver or () if name not in solve.__kwdefaults__]:
-        raise TypeError(f"solver has the key {unknown[0]!r}. Use {list(solve.__kwdefaults__)}.")
+    known = list(solve.__kwdefaults__ or ())
+    if unknown := [name for name in solver or () if name not in known]:
+        raise TypeError(f"solver has the key {unknown[0]!r}. Use one of {known}.")
     curvature.space.check_same(train.space, "params", "the curvature's parameters")
     inverse = curvature.inverse(jnp.asarray(damping, curvature.space.dtype), train.names, solver)
     if not trees.is_traced(singular := inverse.singular) and singular:
