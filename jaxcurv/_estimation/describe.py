@@ -8,7 +8,8 @@ import jax
 
 from jaxcurv._core import trees
 from jaxcurv._core.trees import PyTree
-from jaxcurv._estimation.dataset import one_batch
+from jaxcurv._estimation.arguments import one_batch
+from jaxcurv._estimation.dataset import dataset_of
 from jaxcurv._estimation.footprint import state_size
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import outline
@@ -51,7 +52,9 @@ def describe(
     """
     options.pop("compute_params_stats", None)
     settings = Options.given("describe", loss_fn, **{"allow_unused": True, **options})
-    args = one_batch(loss_fn, params, args) if settings.axis_name is None else args
+    if settings.axis_name is None:
+        data = dataset_of(args)
+        args = next(data._pass(False)).open() if data else one_batch(loss_fn, params, args)
     plan = settings.plan(params, args)
     if verify:
         check_blocks(settings, params, args)

@@ -9,7 +9,8 @@ from jax import Array
 from jaxcurv._core import replicas, trees
 from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.trees import PyTree
-from jaxcurv._estimation.dataset import dataset_of, has_foreign, one_batch
+from jaxcurv._estimation.arguments import has_foreign, one_batch
+from jaxcurv._estimation.dataset import dataset_of
 from jaxcurv._estimation.options import MAX_FACTOR_SIZE, Options
 from jaxcurv._estimation.passes import Passes
 from jaxcurv._matrices import health

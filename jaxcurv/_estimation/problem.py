@@ -12,8 +12,9 @@ from jax import Array
 from jaxcurv._core import trees
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation import pooling
+from jaxcurv._estimation.arguments import one_batch
 from jaxcurv._estimation.batches import Batches
-from jaxcurv._estimation.dataset import dataset_of, one_batch
+from jaxcurv._estimation.dataset import dataset_of
 from jaxcurv._estimation.estimator import as_arrays
 from jaxcurv._estimation.options import selection
 from jaxcurv._matrices.base import Space

@@ -34,7 +34,7 @@ def _report(cause: str, lines: list[str], remedy: str) -> str:
 
 
 def warn(message: str) -> None:
-    """Gives the caller's caller `message`, if there is one."""
+    """Warns with `message`, if there is one. The user's call is three frames above this one."""
     if message:
         warnings.warn(message, RuntimeWarning, stacklevel=4)
 

@@ -235,10 +235,13 @@ class Means:
 
     def _is_total(self, node: Node) -> bool:
         """Whether `node` is a sum, or one beside a size, as in `size - padding.sum()`."""
-        name, sizes = (node.op.name, map(_literal, node.op.inputs)) if node.op else ("", iter(()))
-        if name == "add":
-            return any(x and x % (trees.batch_length(self.batch.arrays) or 1) == 0 for x in sizes)
-        return name == "reduce_sum" or (name == "sub" and next(sizes) is not None)
+        op = node.op
+        if op and op.name == "add":
+            length = trees.batch_length(self.batch.arrays) or 1
+            return any(x and x % length == 0 for x in map(_literal, op.inputs))
+        if op and op.name == "sub":
+            return _literal(op.inputs[0]) is not None
+        return bool(op and op.name == "reduce_sum")
 
     def _counts_another_array(self, count: float) -> bool:
         """Whether the losses are divided by some array's length, as a graph's nodes by graphs."""
@@ -341,6 +344,7 @@ class Means:
         """
         loss, totals = self._losses()
         after = functools.cache(lambda x: downstream(self.ops, [x]))
+        derived = functools.cache(lambda total: self._count(total, derived=True))
         # `remat` computes a divisor anew for the backward pass.
         divisors = {op.inputs[-1] for op in self.ops if op.name in ("div", "integer_pow")}
         divided = downstream(self.ops, filter(self._pools, divisors & self.varying))
@@ -353,9 +357,9 @@ class Means:
                 return self._count(x)
             for total in filter(self._divisors, [loss, *totals]):
                 if all(x in after(y) for y in self._divisors(total)):
-                    return None if total is loss else self._count(total, derived=True)
+                    return None if total is loss else derived(total)
             plain = self._divisors(loss) and x in self.varying and x not in divided
             return self._count(None) if plain else None
 
         found = [None if y else own(x) for x, y in zip(self.program.outputs, of_loss, strict=True)]
-        return [self._count(loss, derived=True) if None in found else None, *found]
+        return [derived(loss) if None in found else None, *found]

@@ -135,7 +135,9 @@ class Blockwise(Definite):
 
     def _layers(self) -> dict[Place, _Layer]:
         places = [x for x in self.layout.blocks if x.weight.name in self.names]
-        return {x: _Layer(Eigen(**self.blocks[x.name]), x, self.shift, self.space) for x in places}
+        return {
+            x: _Layer(Eigen.load(self.blocks[x.name]), x, self.shift, self.space) for x in places
+        }
 
     def _values(self, name: str) -> Array:
         return blocks.load(self.blocks[name]).eigenbasis().eigenvalues
