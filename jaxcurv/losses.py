@@ -22,6 +22,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcurv._core import checks, linalg, trees
+from jaxcurv._tracing import families
+from jaxcurv._tracing.families import Axis
 from jaxcurv._tracing.marks import Loss, Noise, Root, mark
 
 __all__ = [
@@ -35,9 +37,6 @@ __all__ = [
     "squared_error",
 ]
 
-Axis = int | tuple[int, ...]
-
-_IDENTITY = Loss("identity_loss", jnp.ones_like)
 _REDUCTIONS: dict[str, Callable] = {"sum": jnp.sum, "mean": jnp.mean, "none": lambda x: x}
 
 
@@ -66,60 +65,20 @@ def identity_loss(x: ArrayLike, reduction: str | int = "none") -> Array:
         found = jnp.result_type(x) if is_number else type(x).__name__
         raise TypeError(f"x must be a floating-point array, not {found}. Convert it to one.")
     x = jnp.asarray(x)
-    return _REDUCTIONS[name](mark(_IDENTITY, x, x[..., None]))
-
-
-def _categorical(name: str, expected: Callable[[Array, Array, Array], Array]) -> Loss:
-    """Cross-entropy with labels that add up to `mass`, which scales its Fisher and Hessian."""
-
-    def gradient(logits: Array, labels: Array, mass: Array) -> Array:
-        return mass * jax.nn.softmax(logits) - expected(labels, logits, mass)
-
-    def sample(noise: Noise, logits: Array, labels: Array, mass: Array) -> Array:
-        drawn = _one_hot(noise.draw(jax.random.categorical, logits), logits)
-        return jnp.sqrt(jnp.maximum(mass, 0)) * (jax.nn.softmax(logits) - drawn)
-
-    def root(logits: Array, labels: Array, mass: Array) -> Root:
-        # diag(p) - ppᵀ = S Sᵀ for S = diag(√p) - p √pᵀ.
-        p = jax.nn.softmax(logits)
-        scale = jnp.sqrt(jnp.maximum(mass, 0) * p)
-        return lambda z: scale * z - p * jnp.sum(scale * z, -1, keepdims=True)
-
-    return Loss(name, gradient, sample, root, root, link="softmax")
-
-
-def _one_hot(labels: Array, logits: Array) -> Array:
-    classes = logits.shape[-1]
-    return jax.nn.one_hot(labels.astype(jnp.int32) % classes, classes, dtype=logits.dtype)
-
-
-_SOFT_LABELS = _categorical("softmax_cross_entropy", lambda labels, logits, mass: labels)
-_INTEGER_LABELS = _categorical(
-    "softmax_cross_entropy_with_integer_labels",
-    lambda labels, logits, mass: mass * _one_hot(labels, logits),
-)
-
-
-def _classes_last(x: ArrayLike, shape: tuple[int, ...], axis: Axis | None) -> Array:
-    axes = np.arange(len(shape)) if axis is None else np.atleast_1d(axis)
-    x = jnp.moveaxis(jnp.broadcast_to(x, shape), axes.tolist(), range(-len(axes), 0))
-    lead = x.ndim - len(axes)
-    return x.reshape(*x.shape[:lead], math.prod(x.shape[lead:]))
+    return _REDUCTIONS[name](mark(families.IDENTITY, x, x[..., None]))
 
 
 def _allowed_logits(
     logits: ArrayLike, shape: tuple[int, ...], axis: Axis | None, where: ArrayLike | None
 ) -> tuple[Array, Array]:
     """Logits with the classes last and `-inf` outside `where`, and that mask."""
-    logits = _classes_last(logits, shape, axis)
+    logits = families.classes_last(logits, shape, axis)
     if where is None:
         return logits, jnp.ones(logits.shape, bool)
     if jnp.ndim(where) != len(shape) and axis is not None:
         where = jnp.expand_dims(where, axis)
-    allowed = _classes_last(where, shape, axis).astype(bool)
-    # A row with no class at all has no mass; zeros keep its softmax finite.
-    blank = jnp.where(allowed.any(-1, keepdims=True), -jnp.inf, 0).astype(logits.dtype)
-    return jnp.where(allowed, logits, blank), allowed
+    allowed = families.classes_last(where, shape, axis).astype(bool)
+    return families.masked(logits, allowed), allowed
 
 
 def _misaligned(values: Array, logits: Any, labels: Any, axis: Any, where: Any) -> Array:
@@ -161,8 +120,10 @@ def softmax_cross_entropy(
     where = None if where is None else jnp.broadcast_to(where, shape)
     logits, allowed = _allowed_logits(logits, shape, axis, where)
     dtype = jnp.promote_types(logits.dtype, jnp.float32)
-    labels = jnp.where(allowed, _classes_last(labels, shape, axis).astype(dtype), 0)
-    return mark(_SOFT_LABELS, jnp.asarray(values), logits, labels, labels.sum(-1, keepdims=True))
+    labels = jnp.where(allowed, families.classes_last(labels, shape, axis).astype(dtype), 0)
+    return mark(
+        families.SOFT_LABELS, jnp.asarray(values), logits, labels, labels.sum(-1, keepdims=True)
+    )
 
 
 def softmax_cross_entropy_with_integer_labels(
@@ -173,67 +134,24 @@ def softmax_cross_entropy_with_integer_labels(
     logits, allowed = _allowed_logits(logits, jnp.shape(logits), axis, where)
     logits = jnp.broadcast_to(logits, (*values.shape, logits.shape[-1]))
     mass = jnp.broadcast_to(allowed.any(-1), values.shape)[..., None].astype(logits.dtype)
-    return mark(_INTEGER_LABELS, values, logits, jnp.broadcast_to(labels, values.shape), mass)
-
-
-def _bernoulli_sample(noise: Noise, logits: Array, labels: Array) -> Array:
-    p = jax.nn.sigmoid(logits)
-    return p - noise.draw(jax.random.bernoulli, p).astype(p.dtype)
-
-
-def _bernoulli_root(logits: Array, labels: Array) -> Root:
-    deviation = jnp.sqrt(jax.nn.sigmoid(logits) * jax.nn.sigmoid(-logits))
-    return lambda z: deviation * z
-
-
-_BERNOULLI = Loss(
-    "sigmoid_binary_cross_entropy",
-    lambda logits, labels: jax.nn.sigmoid(logits) - labels.astype(logits.dtype),
-    _bernoulli_sample,
-    _bernoulli_root,
-    _bernoulli_root,
-    link="sigmoid",
-)
+    return mark(
+        families.INTEGER_LABELS, values, logits, jnp.broadcast_to(labels, values.shape), mass
+    )
 
 
 def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
     """`-labels · log σ(logits) - (1 - labels) · log σ(-logits)`, element by element."""
     values = optax.sigmoid_binary_cross_entropy(logits, labels)
     return mark(
-        _BERNOULLI,
+        families.BERNOULLI,
         values,
         *(jnp.broadcast_to(x, values.shape)[..., None] for x in (logits, labels)),
     )
 
 
-def _normal(key: Array, like: Array) -> Array:
-    return jnp.zeros_like(like) + jax.random.normal(key, like.shape, like.dtype)
-
-
-def _quadratic(name: str, precision: float) -> Loss:
-    """`precision · r² / 2` of a residual `r`: a Gaussian of variance `1 / precision`."""
-
-    def root(residual: Array) -> Root:
-        return lambda z: math.sqrt(precision) * z
-
-    def sample(noise: Noise, residual: Array) -> Array:
-        return root(residual)(noise.draw(_normal, residual))
-
-    normal = {"link": "identity", "variance": 1 / precision, "residual": lambda r: root(r)(r)}
-    return Loss(name, lambda residual: precision * residual, sample, root, root, **normal)  # type: ignore[arg-type]
-
-
-_SQUARED_ERROR, _L2 = _quadratic("squared_error", 2.0), _quadratic("l2_loss", 1.0)
-
-
 def _residual(predictions: ArrayLike, targets: ArrayLike | None) -> Array:
     # Marking the residual keeps the curvature right when the targets have parameters too.
     return jnp.asarray(predictions) if targets is None else jnp.subtract(predictions, targets)
-
-
-def _parts(x: Array) -> Array:
-    """The real numbers that each element consists of, on a last axis."""
-    return jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x[..., None]
 
 
 def _mark_squares(loss: Loss, real: Callable, predictions: Any, targets: Any) -> Array:
@@ -243,42 +161,17 @@ def _mark_squares(loss: Loss, real: Callable, predictions: Any, targets: Any) ->
     else:
         values = jnp.asarray(real(predictions, targets))
     residual = _residual(predictions, targets)
-    return mark(loss, values, _parts(jnp.broadcast_to(residual, values.shape)))
+    return mark(loss, values, families.real_parts(jnp.broadcast_to(residual, values.shape)))
 
 
 def squared_error(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
     """`|predictions - targets|²`, element by element: a Gaussian of variance ½."""
-    return _mark_squares(_SQUARED_ERROR, optax.squared_error, predictions, targets)
+    return _mark_squares(families.SQUARED_ERROR, optax.squared_error, predictions, targets)
 
 
 def l2_loss(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
     """`|predictions - targets|² / 2`, element by element: a Gaussian of variance 1."""
-    return _mark_squares(_L2, optax.l2_loss, predictions, targets)
-
-
-def _gaussian_gradient(outputs: Array, standardized: Array | None = None) -> Array:
-    inverse_deviation = jnp.exp(-outputs[..., 1] / 2)
-    z = outputs[..., 0] * inverse_deviation if standardized is None else standardized
-    return jnp.stack([z * inverse_deviation, (1 - z**2) / 2], -1)
-
-
-def _gaussian_sample(noise: Noise, outputs: Array) -> Array:
-    return _gaussian_gradient(outputs, noise.draw(_normal, outputs[..., 0]))
-
-
-def _gaussian_root(outputs: Array) -> Root:
-    inverse_deviation = jnp.exp(-outputs[..., 1] / 2)
-    return lambda z: jnp.stack([z[..., 0] * inverse_deviation, z[..., 1] * math.sqrt(0.5)], -1)
-
-
-_GAUSSIAN = Loss(
-    "gaussian_negative_log_likelihood",
-    _gaussian_gradient,
-    _gaussian_sample,
-    _gaussian_root,
-    _gaussian_root,
-    link="identity",
-)
+    return _mark_squares(families.L2, optax.l2_loss, predictions, targets)
 
 
 def gaussian_negative_log_likelihood(
@@ -294,45 +187,9 @@ def gaussian_negative_log_likelihood(
     residual = _residual(mean, targets)
     log_variance = jnp.zeros_like(residual) + jnp.broadcast_to(log_variance, residual.shape)
     values = (residual**2 * jnp.exp(-log_variance) + log_variance + math.log(2 * math.pi)) / 2
-    return mark(_GAUSSIAN, values, jnp.stack([residual, log_variance], -1))
+    return mark(families.GAUSSIAN, values, jnp.stack([residual, log_variance], -1))
 
 
-def _signs(key: Array, like: Array) -> Array:
-    return jnp.zeros_like(like) + jax.random.rademacher(key, like.shape, like.dtype)
-
-
-def _score_root(parts: Array, advantage: Array) -> Root:
-    return lambda z: z
-
-
-# Signs keep apart the samples, and the real and imaginary parts, that share one backward pass.
-_SCORES = {
-    centered: Loss(
-        "score_function",
-        lambda parts, _: _signs(jax.random.key(0, impl="threefry2x32"), parts),
-        lambda noise, parts, _: noise.draw(_signs, parts),
-        _score_root,
-        _score_root,
-        scored=True,
-        centered=centered,
-        residual=lambda _, advantage: advantage,
-    )
-    for centered in (False, True)
-}
-# A stored posterior knows its losses by their names.
-BY_NAME = {
-    x.name: x
-    for x in (
-        _SOFT_LABELS,
-        _INTEGER_LABELS,
-        _BERNOULLI,
-        _SQUARED_ERROR,
-        _L2,
-        _GAUSSIAN,
-        _IDENTITY,
-        _SCORES[False],
-    )
-}
 # Told by its identity from a zero that the user has passed.
 _NO_BASELINE = float(np.zeros(()))
 
@@ -401,9 +258,12 @@ def score_function(
     dtype = jnp.result_type(log_density, cost, baseline)
     cost, baseline = cost.astype(dtype), baseline.astype(dtype)
     values = _scored(log_density, cost.real, cost - baseline)
-    parts = _parts(log_density)
+    parts = families.real_parts(log_density)
     return mark(
-        _SCORES[bool(centered)], values, parts, _parts(cost - baseline)[..., : parts.shape[-1]]
+        families.SCORES[bool(centered)],
+        values,
+        parts,
+        families.real_parts(cost - baseline)[..., : parts.shape[-1]],
     )
 
 

@@ -1,6 +1,7 @@
 """The block-diagonal curvatures of `laplace`: Kronecker factors, EKFAC and the diagonal."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -18,33 +19,54 @@ from jaxcurv._matrices.factors import Eigenfactors, Factors
 
 def kfac(fitting: Fitting) -> Fit:
     """Two Kronecker factors for each layer."""
-    return Fit(*_decomposed(_pooled(fitting)[0]))
+    matrix, rounding = _decomposed(_pooled(fitting))
+    return Fit(matrix, rounding, functools.partial(_shares, matrix, {}))
 
 
-def ekfac(fitting: Fitting) -> Fit:
+def ekfac(fitting: Fitting, **options: Any) -> Fit:
     """Their eigenvectors, with eigenvalues that are sums of squares, and so accurate."""
-    factors, previous = _pooled(fitting)
-    matrix = corrected(fitting.run, factors.eigh())
-    return Fit(_with_previous(matrix, previous) if previous else matrix, 0.0)
+    fitting = fitting.having(**options)
+    matrix = _along(_pooled(fitting).eigh(), fitting)
+    return Fit(matrix, 0.0, functools.partial(_shares, matrix, options))
 
 
 def diagonal(fitting: Fitting) -> Fit:
     """EKFAC's eigenvalues along the axes themselves are the diagonal."""
-    return ekfac(fitting.having(max_factor_size=1, block_size=None, strict=False, sharing="expand"))
+    return ekfac(fitting, max_factor_size=1, block_size=None, strict=False, sharing="expand")
 
 
-def _pooled(fitting: Fitting) -> tuple[Factors, Eigenfactors | None]:
-    """The factors of the new data and the previous posterior together, and the latter's matrix."""
+def _along(basis: Eigenfactors, fitting: Fitting) -> Eigenfactors:
+    """`basis`, with the curvature that the data and the previous posterior have along it."""
+    matrix = corrected(fitting.run, basis)
+    return matrix if fitting.previous is None else _with_previous(matrix, fitting.previous)
+
+
+def _shares(matrix: Eigenfactors, options: dict, fittings: list[Fitting]) -> dict[str, Array]:
+    """Each part's share of each eigenvalue, stacked. Their sum has no Kronecker factors."""
+
+    def values(fitting: Fitting) -> dict[str, Array]:
+        fitting = fitting.having(**options)
+        own = {k: x.get(Eigen.KEY) for k, x in _along(matrix, fitting).blocks.items()}
+        if diagonals := matrix.layout.diagonals:
+            found = [fitting.run(factors_of), *filter(None, [fitting.previous])]
+            own |= {k: sum(x.blocks[k][Diagonal.KEY] for x in found) for k in diagonals}
+        return own
+
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), *map(values, fittings))
+    return {k: linalg.ratio(x, x.sum(0, keepdims=True)) for k, x in stacked.items()}
+
+
+def _pooled(fitting: Fitting) -> Factors:
+    """The factors of the new data and the previous posterior together."""
     factors = fitting.run(factors_of)
-    if fitting.previous is None:
-        return factors, None
-    previous: Any = fitting.previous.curvature
+    if (previous := fitting.previous) is None:
+        return factors
     if not jax.eval_shape(Factors.eigh, factors)._is_like(previous):
         raise ValueError(
             "previous has other blocks than this fit, so they do not add. Fit both with the same "
             'curvature and options, or pass curvature="full" or "low_rank" here.'
         )
-    return _pool(factors, previous, fitting.previous.count / fitting.totals[0].count), previous
+    return _pool(factors, previous, fitting.ratio)
 
 
 @kernels.jit

@@ -9,11 +9,12 @@ from jax import Array
 
 from jaxcurv._analysis import accuracy
 from jaxcurv._analysis.fitting import Fit, Fitting
+from jaxcurv._analysis.likelihood import Likelihood
 from jaxcurv._core import checks, kernels, linalg, trees
 from jaxcurv._core.trees import Bundle
 from jaxcurv._matrices.low_rank import LowRank
 from jaxcurv._matrices.restricted import Restricted
-from jaxcurv._operators.operators import fisher
+from jaxcurv._operators.operators import fisher, hessian
 
 # Up to this many parameters, a second pass makes the small eigenvalues accurate.
 REFINED = 512
@@ -47,12 +48,7 @@ def _leading(fitting: Fitting, rank: int) -> Fit:
             f'Use curvature="kfac" or {cheaper}, or select the last layer with wrt.'
         )
 
-    def products(rows: Array | None) -> Array:
-        found, previous = fitting.run(_products, rows), fitting.previous
-        return (
-            found + _of_matrix(Restricted(previous.curvature, names), rows) if previous else found
-        )
-
+    products = functools.partial(_all_products, fitting)
     if width < size:
         key = jax.random.key(0) if fitting.key is None else fitting.key
         found = jax.random.normal(key, (width, size), space.dtype)
@@ -70,14 +66,43 @@ def _leading(fitting: Fitting, rank: int) -> Fit:
         lost = jnp.finfo(values.dtype).eps / 4 / accuracy.TOLERANCE * values[0]
         values, vectors, rounding = values[:rank], vectors[:rank], jnp.maximum(rounding, lost)
     parts = {k: x.reshape(len(x), -1) for k, x in space.split(vectors, names).items()}
-    return Fit(LowRank(parts, values, space), rounding)
+    return Fit(LowRank(parts, values, space), rounding, functools.partial(_shares, values, vectors))
+
+
+def _all_products(fitting: Fitting, rows: Array | None) -> Array:
+    found = fitting.run(_products, fitting.others, rows)
+    if fitting.previous is None:
+        return found
+    return found + _of_matrix(Restricted(fitting.previous, fitting.problem.names), rows)
+
+
+def _shares(values: Array, vectors: Array, fittings: list[Fitting]) -> Array:
+    """Each part's matrix in the basis in which the whole is the identity, stacked."""
+    basis = linalg.ratio(vectors, jnp.sqrt(values)[:, None])
+    return _normalized(basis, jnp.stack([_all_products(x, basis) for x in fittings]))
+
+
+@kernels.jit
+def _normalized(basis: Array, products: Array) -> Array:
+    """Where the whole is mostly rounding, the shares must still be positive and add up to it."""
+    values, vectors = jnp.linalg.eigh(linalg.einsum("kip,jp->kij", products, basis))
+    roots = vectors * jnp.sqrt(jnp.maximum(values, jnp.finfo(values.dtype).eps))[:, None]
+    # The nearest matrix with orthonormal rows has blocks whose Gram matrices add up to 1.
+    left, _, right = jnp.linalg.svd(jnp.hstack(roots), full_matrices=False)
+    blocks = _times(left, right).reshape(len(basis), len(roots), -1)
+    return linalg.einsum("ikp,jkp->kij", blocks, blocks)
 
 
 @trees.jit_arrays
-def _products(call: Bundle, rows: Array | None, *batch: Any, key: Array | None = None) -> Array:
+def _products(
+    call: Bundle, others: bool, rows: Array | None, *batch: Any, key: Array | None = None
+) -> Array:
     options, params = call.open()
     settings = {"mode": options.mode, "num_samples": options.num_samples, "wrt": options.wrt}
     matrix = fisher(options.loss_fn, params, *batch, key=key, **settings)
+    if others:
+        rest = jax.tree_util.Partial(Likelihood.others, options.loss_fn)
+        matrix += hessian(rest, params, *batch, wrt=options.wrt)
     return Restricted(matrix, tuple(options.selected(params))).products(rows)
 
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxcurv._analysis.likelihood import Totals
-from jaxcurv._analysis.posterior import Posterior
+from jaxcurv._analysis.likelihood import Likelihood, Totals
 from jaxcurv._core import trees
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation.problem import Problem
@@ -15,25 +14,37 @@ from jaxcurv._matrices.base import Solvable
 
 
 class Fit(NamedTuple):
-    """The curvature, and the least prior at which its inverse is accurate."""
+    """The curvature, and the least prior at which its inverse is accurate.
+
+    `split(fittings)` gives the shares of it that the parts with these fittings have.
+    """
 
     matrix: Solvable
     rounding: Any
+    split: Callable[[list["Fitting"]], Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Fitting:
     """`laplace`'s arguments. The problem's function is the `Options` of a `Likelihood`.
 
-    The first pass over the data leaves its `Totals` in `totals`.
+    Attributes:
+        previous: The curvature of the previous posterior.
+        ratio: Its observations over the new ones.
+        others: Whether the terms that have no loss add their Hessian.
     """
 
     problem: Problem
     key: Array | None
     rank: Any
     max_size: Any
-    previous: Posterior | None
-    totals: list[Totals] = dataclasses.field(default_factory=list)
+    previous: Any = None
+    ratio: Any = 0.0
+    others: bool = False
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return self.problem.call.open()[0].loss_fn
 
     def having(self, **changes: Any) -> "Fitting":
         """The same, with other options of the estimator."""
@@ -41,17 +52,23 @@ class Fitting:
         call = Bundle.of((dataclasses.replace(options, **changes), params))
         return dataclasses.replace(self, problem=dataclasses.replace(self.problem, call=call))
 
+    def scaled(self, **changes: Any) -> "Fitting":
+        """The same, with other weights in the likelihood."""
+        return self.having(loss_fn=dataclasses.replace(self.likelihood, **changes))
+
     def run(self, f: Callable, *args: Any) -> PyTree:
-        """`Σ f(call, *args, *batch, key=...)` over the data."""
+        """`f(call, *args, *batch, key=...)` on all the data."""
         key = self.key if self.problem.call.open()[0].kind.random else None
-        if self.totals:
+        if self.likelihood.unit:
             return self.problem.sum(f, *args, key=key)
-        totals, result = self.problem.sum(_with_totals, f, args, key=key)
-        self.totals.append(totals)
-        return result
+        return self.problem.pool(f, *args, key=key)
+
+    def totals(self) -> Totals:
+        """Those of all the data."""
+        return self.run(_totals)
 
 
 @trees.jit_arrays
-def _with_totals(call: Bundle, f: Callable, args: tuple, *batch: Any, key: Any = None) -> tuple:
+def _totals(call: Bundle, *batch: Any, key: Any = None) -> Totals:
     options, params = call.open()
-    return options.loss_fn.totals(params, *batch), f(call, *args, *batch, key=key)
+    return options.loss_fn.totals(params, *batch)

@@ -1,7 +1,7 @@
 """Fits a Laplace approximation: a normal posterior over the parameters (MacKay, 1992)."""
 
+import copy
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcurv._analysis import by_blocks, by_eigenpairs
+from jaxcurv._analysis import by_blocks, by_eigenpairs, links
 from jaxcurv._analysis.fitting import Fit, Fitting
-from jaxcurv._analysis.likelihood import Likelihood, Totals
+from jaxcurv._analysis.likelihood import Likelihood, parts_of
+from jaxcurv._analysis.noises import Parts
 from jaxcurv._analysis.posterior import Posterior
-from jaxcurv._core import trees
+from jaxcurv._core import linalg, trees
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.problem import Problem
 from jaxcurv._matrices.base import MAX_DENSE_SIZE
-from jaxcurv._tracing.model import trace
+from jaxcurv._matrices.low_rank import LowRank
+from jaxcurv._tracing import counts
+from jaxcurv._tracing.model import losses_of
 
 # Each curvature's fit, and whether it takes a backward pass for each output of an example.
 CURVATURES: dict[str, tuple[Callable[[Fitting], Fit], bool]] = {
@@ -32,20 +35,15 @@ CURVATURES: dict[str, tuple[Callable[[Fitting], Fit], bool]] = {
 }
 # With more outputs than this for each example, a key makes the default mode a random one.
 MANY_OUTPUTS = 1000
-
-
-class _Default(str):
-    """A choice that the user did not make."""
-
-
-_KFAC = _Default("kfac")
+# Up to this many uncertain parameters, the default curvature is "full".
+MAX_FULL_SIZE = 2048
 
 
 def laplace(
     loss_fn: Callable,
     params: PyTree,
     *args: Any,
-    curvature: str = _KFAC,
+    curvature: str | None = None,
     wrt: PyTree = None,
     key: Array | None = None,
     has_aux: bool = False,
@@ -53,22 +51,23 @@ def laplace(
     rank: int = 100,
     max_size: int = MAX_DENSE_SIZE,
     progress: bool | None = None,
-    weighted: bool = False,
+    weighted: bool | None = None,
     previous: Posterior | None = None,
     **options: Any,
 ) -> Posterior:
     """The posterior `N(params, (H + Λ)⁻¹)` of a trained model, for any prior precision `Λ`.
 
-    Each marked element of `loss_fn` with a positive weight is one observation, so a mean, a sum and
-    a masked mean give one posterior, and a regulariser plays no part. `H` is the Gauss-Newton
-    matrix of the sum of their losses (Ritter and others, 2018; Immer and others, 2021).
+    `loss_fn` is read as a negative log posterior: a sum as it stands, and a mean scaled until its
+    observations' weights average 1. `H` is the Gauss-Newton matrix of its marked and recognised
+    terms (Ritter and others, 2018; Immer and others, 2021), without its plain weight decay.
 
     Args:
-        loss_fn: `loss_fn(params, *args)`, a scalar whose marked losses are negative
-            log-likelihoods.
+        loss_fn: `loss_fn(params, *args)`, a scalar with a marked or a recognised loss in it.
         params: The trained parameters.
         *args: The training data: one batch, or one `Dataset`.
-        curvature: How `H` is kept: "kfac", "ekfac", "diagonal", "full" or "low_rank".
+        curvature: How `H` is kept: "kfac", "ekfac", "diagonal", "full" or "low_rank". By default
+            it is that of `previous`, or else "full" up to 2,048 parameters and "kfac" beyond. With
+            "full", the terms that are not recognised add their Hessian.
         wrt: A mask, as `optax.masked` takes one. Other parameters are constants.
         key: For the random modes, and for the start of the search for a low rank.
         has_aux: Whether `loss_fn` returns `(scalar, aux)`.
@@ -78,9 +77,10 @@ def laplace(
         rank: How many eigenpairs "low_rank" keeps.
         max_size: "full" and "low_rank" refuse to hold more than `max_size²` numbers.
         progress: Whether passes over a `Dataset` draw a bar. By default, slow ones do.
-        weighted: Whether the marked terms are the negative log-likelihood as they stand, with their
-            weights, as in a chi-square. `loss_fn` must then be a sum.
+        weighted: If true, the loss counts as it stands even if it is a mean. If false, each
+            observation has the weight 1, whatever the loss gives it.
         previous: A posterior of other data, whose curvature, loss and count are added to these.
+            The loss's penalties are then left out, since they stand for it.
         **options: Those of `fisher_estimator`, such as `sharing` and `max_factor_size`.
 
     >>> import jax.numpy as jnp, jaxcurv
@@ -91,47 +91,133 @@ def laplace(
     >>> mean.tolist(), variance.round(3).tolist()
     ([1.5], [1.0])
     """
-    if not isinstance(curvature, str) or curvature.lower() not in CURVATURES:
-        known = ", ".join(f'"{name}"' for name in CURVATURES)
-        raise ValueError(f"curvature={curvature!r} is not known. Use one of {known}.")
     _check_call(options, previous)
     given = Options.given("laplace", loss_fn, mode or "exact_GGN", wrt=wrt, **options)
     problem = Problem.of(given, params, args, wrt, progress)
     space, names, params = problem.space, problem.names, problem.call.open()[1]
-    fit, by_outputs = CURVATURES[curvature.lower()]
-    if mode is None and key is not None and by_outputs:
-        marks = trace(loss_fn, params, problem.first().open(), has_aux).marks
-        if sum(mark.outputs_per_example for mark in marks) > MANY_OUTPUTS:
-            given = dataclasses.replace(given, mode="curvature_prop_GGN")
-    modes.check_key(given.kind, key)
     if previous is not None:
         previous.curvature.space.check_same(space, "params", "previous's parameters")
         if previous.names != names:
             raise ValueError(
                 "previous was fitted over other parameters. Pass the same wrt to both."
             )
-    fitting = Fitting(problem, key, rank, max_size, previous).having(
-        loss_fn=Likelihood(loss_fn, has_aux, bool(weighted)),
+    method, named = _method(curvature, previous, space.size_of(names))
+    if curvature is None and previous is not None and method == "low_rank":
+        rank = len(previous.curvature.values)  # type: ignore[attr-defined]
+    fit, by_outputs = CURVATURES[method]
+
+    counted = counts.of_terms(loss_fn, params, problem.first().open(), has_aux)
+    is_mean = any(x and (not term.penalty or "batch" in x) for term, x in counted.items())
+    likelihood = Likelihood(loss_fn, has_aux, weighted is not None and not weighted, not previous)
+    terms = likelihood.kept(losses_of(list(counted)))
+    others = tuple(dict.fromkeys(x.name for x in likelihood.kept(list(counted)) if not x.loss))
+    many = by_outputs and sum(x.mark.outputs_per_example for x in terms) > MANY_OUTPUTS
+    if mode is None and key is not None and many:
+        given = dataclasses.replace(given, mode="curvature_prop_GGN")
+    modes.check_key(given.kind, key)
+    hessians = bool(others) and method == "full" and not likelihood.unit
+    fitting = Fitting(_as_written(problem, is_mean), key, rank, max_size, others=hessians).having(
+        loss_fn=likelihood,
         mode=given.mode,
         wrt=space.structure.unflatten([name in names for name, _, _ in space.leaves]),
     )
     # An accelerator's default would leave errors of a thousandth in the small eigenvalues.
     with jax.default_matmul_precision("highest"):
-        matrix, rounding = fit(fitting)
-    (totals,) = fitting.totals
-    _check(totals, matrix, weighted)
-    if curvature is _KFAC:
-        _warn_if_small(matrix, space.size_of(names))
-    loss, count, losses = totals.loss, totals.count, totals.losses
-    if previous is not None:
-        loss, count = loss + previous.loss, count + previous.count
-        losses = tuple(sorted({*losses, *previous.losses}))
+        fitting, parts = _scaled(fitting, is_mean and not weighted)
+        *normal, rest = parts_of(terms)
+        parts = dataclasses.replace(parts, noises=len(normal), has_rest=bool(rest or hessians))
+        (matrix, rounding, _), parts = _fitted(fit, fitting, parts, previous)
+    losses = {links.name_of(x.mark) for x in terms if not x.penalty}
+    losses = tuple(sorted(losses.union(previous.losses if previous else ())))
+    # A loss of one kind whose weights average 1 has no parts beyond its sum and its count.
+    unit = likelihood.unit or (is_mean and not weighted) or all(x.scale == 1 for x in terms)
+    plain = not parts.noises or (unit and len(losses) == 1 and not (previous and previous.terms))
     leaves = trees.named_leaves(params)
     arrays = {name: x for name, x in leaves.items() if trees.is_array(x)}
-    rest = tuple((name, x) for name, x in leaves.items() if name not in arrays)
     return Posterior(
-        matrix, loss, count, arrays, jnp.asarray(rounding, space.dtype), rest, names, losses
+        curvature=matrix,
+        loss=parts.losses.sum(),
+        count=parts.counts.sum(),
+        arrays=arrays,
+        rounding=jnp.copysign(jnp.asarray(rounding, space.dtype), 1 if named else -1),
+        constants=tuple((name, x) for name, x in leaves.items() if name not in arrays),
+        names=names,
+        losses=losses,
+        terms=None if plain and parts.shares is None and not parts.decay else parts,
+        method=method,
+        named=named,
+        left_out=() if hessians else others,
     )
+
+
+def _fitted(
+    fit: Callable[[Fitting], Fit], fitting: Fitting, parts: Parts, previous: Posterior | None
+) -> tuple[Fit, Parts]:
+    """The curvature, and the `parts` with their shares of it; both with those of `previous`."""
+    _check(parts.counts.sum(), parts.losses)
+    if previous is not None:
+        ratio = previous.count / parts.counts.sum()
+        fitting = dataclasses.replace(fitting, previous=previous.curvature, ratio=ratio)
+        parts = parts.after(previous._parts())
+    found = fit(fitting)
+    _check(1, found.matrix)
+    if parts.noises + parts.has_rest < 2:
+        return found, parts
+    fittings = []
+    for shares in np.eye(parts.noises + 1, dtype=np.float32)[: parts.noises + parts.has_rest]:
+        fittings.append(fitting.scaled(shares=shares))
+        if previous is not None:
+            earlier = previous._parts()
+            own = earlier.weighted(previous.curvature, shares @ parts.places(earlier))
+            fittings[-1] = dataclasses.replace(fittings[-1], previous=own)
+    return found, dataclasses.replace(parts, shares=found.split(fittings))
+
+
+def _method(curvature: Any, previous: Posterior | None, size: int) -> tuple[str, bool]:
+    """The curvature to fit, and whether the user can be taken to know what it leaves out."""
+    if curvature is None and previous is not None:
+        return previous.method or _method_of(previous.curvature, size), previous.named
+    if curvature is None:
+        return ("full", True) if size <= MAX_FULL_SIZE else ("kfac", False)
+    if not isinstance(curvature, str) or curvature.lower() not in CURVATURES:
+        known = ", ".join(f'"{name}"' for name in CURVATURES)
+        raise ValueError(f"curvature={curvature!r} is not known. Use one of {known}.")
+    return curvature.lower(), True
+
+
+def _method_of(matrix: Any, size: int) -> str:
+    """That of a stored posterior which does not say."""
+    if isinstance(matrix, LowRank):
+        return "full" if len(matrix.values) >= size else "low_rank"
+    bases = [x[k] for x in matrix.blocks.values() for k in ("basis_a", "basis_g") if k in x]
+    return "kfac" if any(x.ndim > 2 and x.shape[-1] > 1 for x in bases) else "diagonal"
+
+
+def _as_written(problem: Problem, is_mean: bool) -> Problem:
+    """`problem`, without a data set's `reduction`, and for a sum without its `batch_size`."""
+    if problem.batches is None:
+        return problem
+    batches, data = copy.copy(problem.batches), copy.copy(problem.batches.data)
+    data._reduction, data._given = None, data._given if is_mean else None
+    batches.data = data
+    return dataclasses.replace(problem, batches=batches)
+
+
+def _scaled(fitting: Fitting, is_mean: bool) -> tuple[Fitting, Parts]:
+    """`fitting` with the loss's scale as a log posterior, and the sums of its parts."""
+    totals = fitting.totals()
+    # With unit weights the batches are added, so what reads none has been counted for each.
+    once = 1 / totals.batches.value if fitting.likelihood.unit else 1.0
+    numbers = totals.counts.value + once * totals.fixed
+    scale = once * linalg.ratio(numbers.sum(), once * totals.weight) if is_mean else once
+    if fitting.likelihood.unit:
+        totals = (fitting := fitting.scaled(scale=scale, once=once)).totals()
+        losses, precisions = totals.losses, totals.precisions
+    else:
+        fitting = fitting.scaled(scale=scale)
+        losses, precisions = scale * totals.losses, scale * totals.precisions
+    decay = {name: scale * x for name, x in totals.decay.items()}
+    return fitting, Parts(losses, numbers, precisions, decay)
 
 
 def _check_call(options: dict[str, Any], previous: Any) -> None:
@@ -146,37 +232,17 @@ def _check_call(options: dict[str, Any], previous: Any) -> None:
         raise TypeError(f"previous is a {type(previous).__name__}. Pass what laplace returned.")
 
 
-def _warn_if_small(matrix: Any, size: int) -> None:
-    """Warns if blocks drop correlations among few enough parameters to keep them all."""
-    layout = matrix.layout
-    blocks = sum(x.weight.shape[0] for x in layout.blocks) + matrix.space.size_of(layout.diagonals)
-    if blocks > 1 and size <= by_eigenpairs.REFINED:
-        warnings.warn(
-            f"The default curvature drops the correlations between the {blocks} blocks of this "
-            f"model, so its error bars can be far too small. With only {size} parameters, pass "
-            'curvature="full". To keep the blocks, pass curvature="kfac".',
-            stacklevel=3,
-        )
-
-
-def _check(totals: Totals, matrix: PyTree, weighted: bool) -> None:
-    leaves = jax.tree.leaves((totals.loss, matrix))
-    if trees.is_traced(leaves):
+def _check(count: Any, values: PyTree) -> None:
+    leaves = jax.tree.leaves(values)
+    if trees.is_traced(leaves, count):
         return
-    if not float(totals.count):
+    if not float(count):
         raise ValueError(
-            "No marked loss has a positive weight, so nothing was observed. Check the masks, and "
-            "that loss_fn returns a loss to minimise."
+            "No loss has a positive weight, so nothing was observed. Check the masks, and that "
+            "loss_fn returns a loss to minimise."
         )
     if not all(np.isfinite(x).all() for x in leaves if x.is_fully_addressable):
         raise ValueError(
             "The loss or its curvature is not finite. Look for NaN and infinity in params and in "
             "the data, padding included, and for labels that are out of range."
-        )
-    if not weighted and totals.weights_differ():
-        warnings.warn(
-            "The marked losses have weights that differ, but each counts as one observation. If "
-            "they are part of the likelihood, as 1/σ² is, pass weighted=True with a loss that is a "
-            "sum.",
-            stacklevel=3,
         )

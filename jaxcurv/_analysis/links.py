@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxcurv._core import checks, kernels, linalg
 from jaxcurv._estimation.passes import sum_over
-from jaxcurv._tracing.model import Mark
-from jaxcurv.losses import BY_NAME
+from jaxcurv._tracing.families import BY_NAME
+from jaxcurv._tracing.terms import Mark
 
 _LINKS = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid}
 _MEASURED = " with the link "

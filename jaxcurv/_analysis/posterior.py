@@ -1,5 +1,6 @@
 """A fitted Laplace approximation: its evidence, predictions and samples, for any prior."""
 
+import dataclasses
 import itertools
 import math
 import warnings
@@ -13,42 +14,65 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcurv._analysis import links, predictions, priors
+from jaxcurv._analysis.noises import Parts
 from jaxcurv._analysis.predictions import Prediction
-from jaxcurv._core import checks, kernels, linalg, trees
+from jaxcurv._core import checks, kernels, trees
 from jaxcurv._core.pieces import total
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.problem import Problem
 from jaxcurv._matrices.base import MAX_DENSE_SIZE, Matrix, dense
 from jaxcurv._matrices.inverses import Shift, shift_of
-from jaxcurv.losses import BY_NAME
+from jaxcurv._tracing.families import BY_NAME
+
+_CHILDREN = "curvature", "loss", "count", "arrays", "rounding", "terms"
 
 
-@trees.record
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Posterior:
     """What `laplace` returns: a pytree that stands for `N(θ, (H + Λ)⁻¹)`, whatever the prior `Λ`.
 
     `prior_precision` is a number, or a pytree with the structure of the parameters or of a prefix.
     Its leaves may be shaped like their parameters, unless that cuts across a Kronecker block. It
-    may be 0 where `H` is not singular, and an infinite entry holds its parameter fixed.
-    `prior_mean`, by default zero, is given in the same way. `noise` is the standard deviation of
-    the observations, for a model fitted with `l2_loss` or `squared_error`; it replaces the one that
-    the loss implies.
+    may be 0 where `H` is not singular, and the loss's own weight decay then counts. An infinite
+    entry holds its parameter fixed. `prior_mean`, by default zero, is given in the same way.
+
+    `noise` is the standard deviation of an observation of average weight, in the terms that are
+    squares of data, and replaces the one that the loss implies. A list has one for each such term.
 
     Attributes:
         curvature: `H`, a matrix with `@`, `solve` and `to_dense`, which `influence` takes too.
-        loss: `Σℓ` over the observations.
-        count: Their number.
+        loss: `Σ w ℓ` over the observations and the constraints.
+        count: The number of observations.
+        terms: What `noise` and weight decay need to know beyond those, or `None` if nothing.
     """
 
     curvature: Matrix
     loss: Array
     count: Array
     arrays: dict[str, Array]
-    # The prior precision below which results are unreliable.
+    # The prior precision below which results are unreliable. It is negative if the curvature was
+    # not named: unlike `named`, which comes from an outline, that is in a checkpoint.
     rounding: Array
-    constants: tuple[tuple[str, Any], ...] = jax.tree.static()
-    names: tuple[str, ...] = jax.tree.static()
-    losses: tuple[str, ...] = jax.tree.static()
+    constants: tuple[tuple[str, Any], ...]
+    names: tuple[str, ...]
+    losses: tuple[str, ...]
+    terms: Parts | None = None
+    method: str = ""
+    named: bool = True
+    left_out: tuple[str, ...] = ()
+
+    def tree_flatten_with_keys(self) -> tuple[list, tuple]:
+        # A checkpoint has an entry even for `None`, so `terms` is a child only if there are any.
+        children = _CHILDREN if self.terms is not None else _CHILDREN[:-1]
+        static = tuple(
+            (k, getattr(self, k)) for k in self.__dataclass_fields__ if k not in children
+        )
+        return [(jax.tree_util.GetAttrKey(k), getattr(self, k)) for k in children], static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple, children: list) -> "Posterior":
+        return cls(**dict(static), **dict(zip(_CHILDREN, children, strict=False)))
 
     @property
     def params(self) -> PyTree:
@@ -63,8 +87,8 @@ class Posterior:
         `d` is `θ − prior_mean`. It is differentiable. With `noise`, `Σℓ` is the whole normal
         negative log-likelihood, with its `count · log(noise √2π)`.
         """
-        prior, scale = self._read(prior_precision, noise)
-        return _log_evidence(self, prior, scale, self._mean(prior_mean), noise is not None)
+        evidence = _log_evidence(*self._read(prior_precision, noise), self._mean(prior_mean))
+        return evidence if noise is None else evidence - self._parts().normalizer(noise)
 
     def tune(
         self,
@@ -77,19 +101,26 @@ class Posterior:
 
         With `per_parameter`, it is a pytree like the parameters, with `None` for constants.
         """
-        return self._tune(bool(per_parameter), self._scale(noise), prior_mean)[0]
+        post, scale = self._with_noise(noise)
+        return post._tune(bool(per_parameter), prior_mean, scale, 0)[0]
 
     def tune_with_noise(
-        self, *, per_parameter: bool = False, prior_mean: PyTree = None
+        self, *, per_parameter: bool = False, prior_mean: PyTree = None, per_term: bool = False
     ) -> tuple[PyTree, Array]:
-        """The prior precision and the `noise` at which `log_evidence` is greatest."""
-        variance = self._variance()
-        prior, scale = self._tune(bool(per_parameter), None, prior_mean)
-        return prior, jnp.sqrt(variance / scale)
+        """The prior precision and the `noise` at which `log_evidence` is greatest.
+
+        With `per_term`, each term that is a square has its own, in the order of `describe`.
+        """
+        parts = self._parts()
+        parts.check(self.losses)
+        count = parts.noises if per_term else 1
+        prior, noises = self._tune(bool(per_parameter), prior_mean, None, count)
+        return prior, noises if per_term else noises[0]
 
     def std(self, prior_precision: PyTree, noise: ArrayLike | None = None) -> PyTree:
         """The standard deviations `√diag (H + Λ)⁻¹`, shaped like the parameters; 0 if fixed."""
-        return _std(self, *self._read(prior_precision, noise))
+        self._check_named("std")
+        return self.curvature.space.write(_deviations(*self._read(prior_precision, noise)))
 
     def covariance(
         self,
@@ -99,12 +130,13 @@ class Posterior:
         max_size: int = MAX_DENSE_SIZE,
     ) -> Array:
         """`(H + Λ)⁻¹` in the order of `ravel_pytree`, up to `max_size` rows; 0 where fixed."""
+        self._check_named("covariance")
         if (size := self.curvature.space.size) > max_size:
             raise ValueError(
                 f"The covariance would have shape {(size, size)}, and max_size={max_size:,}. Use "
                 "std, or predict with an f that returns the parameters that you want."
             )
-        return _covariance(self, *self._read(prior_precision, noise))
+        return _covariance(*self._read(prior_precision, noise))
 
     def log_density(
         self, params: PyTree, prior_precision: PyTree, noise: ArrayLike | None = None
@@ -114,7 +146,7 @@ class Posterior:
         It is differentiable, and its negative is the penalty that keeps a later task near this one.
         """
         values = self.curvature.space.read(params, "params", "the posterior's parameters")
-        return _log_density(self, values, *self._read(prior_precision, noise))
+        return _log_density(*self._read(prior_precision, noise), values)
 
     def predict(
         self,
@@ -130,15 +162,14 @@ class Posterior:
         The covariance is `(n, k, k)`, or in general `out.shape + out.shape[1:]`. If `joint`, it is
         that between all inputs, `out.shape + out.shape`. It is that of `f`: add `noise²` for that
         of a new observation. `x` may be a tuple of `f`'s arguments, or a `Dataset` of them.
+
+        A scalar gets its variance. A pytree gets one of each leaf's covariance; if `joint`, each
+        of its leaves is a pytree again, of that leaf's covariance with each.
         """
-        prior, scale = self._read(prior_precision, noise)
-        problem, inverse = Problem.of(f, self.params, (x,)), self._inverse(prior, scale)
-        if not joint:
-            mean, covariance = problem.map(predictions.each, inverse, self.names)
-            return Prediction(mean, covariance / scale)
-        mean, root = problem.map(predictions.whitened, inverse, self.names)
-        predictions.check_size(shape := mean.shape * 2)
-        return Prediction(mean, linalg.einsum("ip,jp->ij", root, root).reshape(shape) / scale)
+        post, prior, scale = self._read(prior_precision, noise)
+        problem, inverse = Problem.of(f, self.params, (x,)), post._inverse(prior, scale)
+        mean, covariance = predictions.predict(problem, inverse, self.names, joint)
+        return Prediction(mean, jax.tree.map(lambda x: x / scale, covariance))
 
     def probabilities(
         self,
@@ -159,7 +190,7 @@ class Posterior:
         link = links.choose(self.losses, link)
         count = checks.positive_integer("num_samples", num_samples)
         problem = Problem.of(f, self.params, (x,))
-        given = self._inverse(*self._read(prior_precision, None)), self.names, link
+        given = Posterior._inverse(*self._read(prior_precision, None)), self.names, link
         if key is None:
             return problem.map(predictions.by_probit, *given)
         keys = (jax.random.fold_in(key, index) for index in itertools.count())
@@ -169,44 +200,75 @@ class Posterior:
         self, key: Array, prior_precision: PyTree, *, noise: ArrayLike | None = None
     ) -> PyTree:
         """Parameters drawn from the posterior. Those that `wrt` left out keep their values."""
-        drawn = _sample(self, key, *self._read(prior_precision, noise))
+        drawn = _sample(*self._read(prior_precision, noise), key)
         return self._tree(self.arrays | drawn | dict(self.constants))
 
     def __repr__(self) -> str:
         size = self.curvature.space.size_of(self.names)
-        return f"Posterior over {size:,} parameters, with {type(self.curvature).__name__}"
+        kind = f'curvature="{self.method}"' if self.method else type(self.curvature).__name__
+        text = f"Posterior over {size:,} parameters, with {kind}"
+        if self.left_out:
+            text += f". It leaves out the loss's terms that end in {', '.join(self.left_out)}"
+        return text
 
     def _tree(self, leaves: dict[str, Any]) -> PyTree:
         space = self.curvature.space
         return space.structure.unflatten([leaves.get(name) for name, _, _ in space.leaves])
 
-    def _variance(self) -> float:
+    def _parts(self) -> Parts:
+        """`terms`, which without any are one term whose weights average 1."""
+        if self.terms is not None:
+            return self.terms
         variance = getattr(BY_NAME.get(self.losses[0]), "variance", None)
         if len(self.losses) > 1 or variance is None:
-            raise ValueError(
-                "noise belongs to a model fitted with l2_loss or squared_error alone, and this one "
-                f"has {', '.join(self.losses)}. Leave noise out, and use tune for the prior."
-            )
-        return variance
+            return Parts(self.loss[None], self.count[None], 0 * self.count[None], {}, None, 0, True)
+        own = (jnp.stack([x, 0 * x]) for x in (self.loss, self.count, self.count / variance))
+        return Parts(*own, {}, None, 1, False)  # type: ignore[call-arg, arg-type]
 
-    def _scale(self, noise: ArrayLike | None) -> Array:
-        """The factor `β` by which `noise` multiplies `Σℓ` and `H`."""
-        dtype = self.curvature.space.dtype
+    def _with_noise(self, noise: Any) -> tuple["Posterior", Array]:
+        """A posterior, and the factor `β` by which its loss and its curvature give `noise`."""
+        one = jnp.ones((), self.curvature.space.dtype)
         if noise is None:
-            return jnp.ones((), dtype)
-        variance = self._variance()
-        checks.check("noise", noise, checks.POSITIVE)
-        return variance / jnp.asarray(noise, dtype) ** 2
+            return self, one
+        (parts := self._parts()).check(self.losses, noise)
+        scales = parts.scales(noise).astype(one.dtype)
+        if not parts.has_rest and np.size(noise) == 1:
+            return self, scales[0]
+        curvature = parts.weighted(self.curvature, scales)
+        rounding, loss = self.rounding * scales.max(), scales @ parts.losses
+        return dataclasses.replace(self, curvature=curvature, loss=loss, rounding=rounding), one
+
+    def _check_named(self, name: str) -> None:
+        if not self.named and (trees.is_traced(self.rounding) or np.signbit(self.rounding)):
+            raise ValueError(
+                f"This posterior is too large for the default to be exact, and its Kronecker "
+                f"blocks can get a parameter's {name} wrong tenfold. Fit it with "
+                'curvature="full", or fewer parameters with wrt; or accept them with '
+                'curvature="kfac".'
+            )
 
     def _mean(self, prior_mean: PyTree) -> Shift:
         given = 0.0 if prior_mean is None else prior_mean
         return priors.read("prior_mean", given, self.curvature.space, self.names)
 
-    def _read(self, prior_precision: PyTree, noise: ArrayLike | None) -> tuple[Shift, Array]:
-        """The prior and `β`, once those that are known now prove to give sound results."""
-        space, scale = self.curvature.space, self._scale(noise)
+    def _read(self, prior_precision: PyTree, noise: Any) -> tuple["Posterior", Shift, Array]:
+        """`_with_noise`, with the prior between its results, once they prove to be sound."""
+        post, scale = self._with_noise(noise)
         with jax.ensure_compile_time_eval():
-            prior = priors.read("prior_precision", prior_precision, space, self.names)
+            prior = priors.read(
+                "prior_precision", prior_precision, self.curvature.space, self.names
+            )
+        decay = self.terms.decay if self.terms else {}
+        if decay and (trees.is_traced(prior) or not all(map(np.all, jax.tree.leaves(prior)))):
+            own = {k: shift_of(prior, k) for k in self.names}
+            prior = {
+                k: jnp.where(x == 0, decay.get(k, 0), x).astype(x.dtype) for k, x in own.items()
+            }
+        post._check_prior(prior, scale)
+        return post, prior, scale
+
+    def _check_prior(self, prior: Shift, scale: Array) -> None:
+        space = self.curvature.space
         named = prior.items() if isinstance(prior, dict) else [("", prior)]
         known = {k: np.asarray(x) for k, x in named if not trees.is_traced(x)}
         for name, x in known.items():
@@ -214,7 +276,7 @@ class Posterior:
                 label = f"prior_precision of {name}" if name else "prior_precision"
                 raise ValueError(f"{label}={x.min()} is out of range. Pass 0 or more.")
         if kernels.is_staging() or trees.is_traced(self, prior, scale):
-            return prior, scale
+            return
         least = min(x.min() for x in known.values())
         if any(x.ndim for x in known.values()):
             positive = jax.tree.map(lambda x: x + (x == 0), prior)
@@ -230,19 +292,26 @@ class Posterior:
                 "low rank always is. Pass a positive one, or leave out with wrt what no data "
                 "determine."
             )
-        if least < (floor := float(self.rounding) * float(scale)):
+        floor = abs(float(self.rounding)) * float(scale)
+        if least < floor and len(known) > 1:
+            # What the data do not determine may have a stronger prior than the rest.
+            variances = total(
+                jnp.sum(x**2) for x in jax.tree.leaves(_deviations(self, prior, scale))
+            )
+            least = max(least, 1 / float(variances) / 100)
+        if least < floor:
             warnings.warn(
                 f"Rounding in {space.dtype} has left this curvature's small eigenvalues so unsure "
                 f"that, with a prior precision under {floor:.1g}, variances may be off by over 5%. "
                 'Standardise the inputs, use a stronger prior or curvature="full", or fit in '
                 "float64 on a CPU or a GPU.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
-        return prior, scale
 
-    def _tune(self, per_parameter: bool, scale: Array | None, mean: PyTree) -> tuple[PyTree, Array]:
-        prior, scale, converged = _tune(self, scale, self._mean(mean), per_parameter)
+    def _tune(self, per_parameter: bool, mean: PyTree, scale: Any, noises: int) -> tuple:
+        """The best prior, and the best `noises`, or none but the `scale` that is given."""
+        prior, scale, converged = _tune(self, scale, self._mean(mean), per_parameter, noises)
         if not trees.is_traced(converged) and not converged:
             message = (
                 "The evidence has no maximum that tuning could find, as when a model fits its data "
@@ -274,34 +343,31 @@ def _logdet(post: Posterior, prior: Shift, scale: Array) -> Array:
     return post._inverse(prior, scale).logdet()
 
 
-@kernels.jit(static_argnums=4)
-def _log_evidence(
-    post: Posterior, prior: Shift, scale: Array, mean: Shift, normalized: bool
-) -> Array:
+@kernels.jit
+def _log_evidence(post: Posterior, prior: Shift, scale: Array, mean: Shift) -> Array:
     penalty = _penalty(prior, post._offsets(mean, prior))
     complexity = penalty + post._inverse(prior, scale).log_ratio()
     # A flat prior gives no data any probability.
     flat = jnp.array([jnp.any(x == 0) for x in jax.tree.leaves(prior)]).any()
-    evidence = jnp.where(flat, -jnp.inf, -scale * post.loss - complexity / 2)
-    if not normalized:
-        return evidence
-    return evidence - post.count / 2 * jnp.log(2 * math.pi * post._variance() / scale)
+    return jnp.where(flat, -jnp.inf, -scale * post.loss - complexity / 2)
 
 
-@kernels.jit(static_argnums=3)
-def _tune(post: Posterior, scale: Array | None, mean: Shift, per_parameter: bool) -> tuple:
-    def best_scale(penalty: Array) -> Array:
-        return post.count / (2 * post.loss + penalty) if scale is None else scale
+@kernels.jit(static_argnums=(3, 4))
+def _tune(post: Posterior, scale: Any, mean: Shift, per_parameter: bool, noises: int) -> tuple:
+    parts = post._parts()
+
+    def log_ratio(prior: Shift, noise: Array) -> Array:
+        own, factor = post._with_noise(noise) if noises else (post, scale)
+        return own._inverse(prior, factor).log_ratio()
 
     each = {k: jnp.sum(x**2) for k, x in post._offsets(mean, jnp.ones(())).items()}
     norms = each if per_parameter else total(each.values())
-    return priors.maximize_evidence(lambda x: post._inverse(x, 1.0).log_ratio(), norms, best_scale)
+    return priors.maximize_evidence(log_ratio, norms, *parts.residuals(noises))
 
 
 @kernels.jit
-def _std(post: Posterior, prior: Shift, scale: Array) -> PyTree:
-    variances = post._inverse(prior, scale).diagonal()
-    return post.curvature.space.write({k: jnp.sqrt(x / scale) for k, x in variances.items()})
+def _deviations(post: Posterior, prior: Shift, scale: Array) -> dict[str, Array]:
+    return {k: jnp.sqrt(x / scale) for k, x in post._inverse(prior, scale).diagonal().items()}
 
 
 @kernels.jit
@@ -313,7 +379,7 @@ def _covariance(post: Posterior, prior: Shift, scale: Array) -> Array:
 
 
 @kernels.jit
-def _log_density(post: Posterior, values: dict[str, Array], prior: Shift, scale: Array) -> Array:
+def _log_density(post: Posterior, prior: Shift, scale: Array, values: dict[str, Array]) -> Array:
     d = post._offsets(values, prior)
     bent = post.curvature.multiply({k: d.get(k, jnp.zeros_like(x)) for k, x in values.items()})
     squares = scale * total(jnp.sum(x * bent[k]) for k, x in d.items()) + _penalty(prior, d)
@@ -324,7 +390,7 @@ def _log_density(post: Posterior, values: dict[str, Array], prior: Shift, scale:
 
 
 @kernels.jit
-def _sample(post: Posterior, key: Array, prior: Shift, scale: Array) -> dict[str, Array]:
+def _sample(post: Posterior, prior: Shift, scale: Array, key: Array) -> dict[str, Array]:
     space = post.curvature.space
     noise = jax.random.normal(key, (space.size_of(post.names),), space.dtype)
     offsets = post._inverse(prior, scale).root(space.split(noise, post.names))

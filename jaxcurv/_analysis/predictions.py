@@ -4,22 +4,24 @@ Each function takes the `call` and a batch of a `Problem`, the posterior's `Defi
 the parameters that it covers.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._analysis import links
-from jaxcurv._core import kernels
+from jaxcurv._core import kernels, linalg, trees
 from jaxcurv._core.pieces import PIECE, map_in_pieces
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import Bundle
 from jaxcurv._estimation import rows
 from jaxcurv._estimation.passes import sum_over
+from jaxcurv._estimation.problem import Problem
 from jaxcurv._matrices.base import Space
 from jaxcurv._matrices.gradients import MAX_DENSE_ROWS
 from jaxcurv._matrices.inverses import Definite
@@ -31,8 +33,8 @@ _FEW = 64
 class Prediction(NamedTuple):
     """The outputs `(n, k)` at the trained parameters, and each example's covariance `(n, k, k)`."""
 
-    mean: Array
-    covariance: Array
+    mean: Any
+    covariance: Any
 
 
 def _compiled(*static: str) -> Callable:
@@ -77,6 +79,44 @@ def whitened(call: Bundle, batch: Bundle, inverse: Definite, names: tuple[str, .
         )
 
     return mean, replicated(whiten)(inverse, source.rows())
+
+
+@trees.record
+class _Leaf:
+    """One of `f`'s results, with an axis of examples."""
+
+    f: Callable
+    index: int
+
+    def __call__(self, *args: Any) -> Array:
+        return jnp.atleast_1d(jax.tree.leaves(self.f(*args))[self.index])
+
+
+def predict(problem: Problem, inverse: Definite, names: tuple[str, ...], joint: bool) -> Prediction:
+    """That of a function which returns an array, a scalar, or a pytree of them."""
+    f, params = problem.call.open()
+    outline = jax.eval_shape(
+        lambda call, batch: call.open()[0](call.open()[1], *batch.open()),
+        problem.call,
+        problem.first(),
+    )
+    leaves, structure = jax.tree.flatten(outline)
+    means, spreads = [], []
+    for index, leaf in enumerate(leaves):
+        own = dataclasses.replace(problem, call=Bundle.of((_Leaf(f, index), params)))
+        mean, spread = own.map(whitened if joint else each, inverse, names)
+        scalar = not leaf.shape and len(mean) == 1
+        means.append(mean[0] if scalar else mean)
+        spreads.append(spread[0] if scalar and not joint else spread)
+
+    def between(i: int, j: int) -> Array:
+        check_size(shape := means[i].shape + means[j].shape)
+        return linalg.einsum("ip,jp->ij", spreads[i], spreads[j]).reshape(shape)
+
+    if joint:
+        places = range(len(leaves))
+        spreads = [structure.unflatten([between(i, j) for j in places]) for i in places]
+    return Prediction(structure.unflatten(means), structure.unflatten(spreads))
 
 
 def _offsets(source: rows.RowSource, inverse: Definite, space: Space, names: tuple) -> Callable:

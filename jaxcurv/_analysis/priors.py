@@ -52,44 +52,45 @@ def read(what: str, tree: Any, space: Space, names: Sequence[str]) -> Shift:
 
 
 def maximize_evidence(
-    log_ratio: Callable[[Shift], Array], norms: Shift, scale: Callable[[Array], Array]
+    log_ratio: Callable[[Shift, Array], Array], norms: Shift, squares: Array, counts: Array
 ) -> tuple[Shift, Array, Array]:
-    """The prior `Λ` and the scale `β` of the likelihood at the evidence's maximum, and a verdict.
+    """The prior `Λ` and the noises `σ` at the evidence's maximum, and whether that was found.
 
-    The evidence is concave in `log Λ` and `log β`, and stationary where each precision is
-    `γ / ‖θ‖²`, with `γ` the number of directions in `θ` that the data determine (MacKay, 1992).
-    This iterates that equation in `R = Λ / β`.
+    There each precision is `γ / ‖θ‖²`, with `γ` the number of directions in `θ` that the data
+    determine, and each variance is `Σr² / (n − γ)`, with `γ` the number that its observations do
+    (MacKay, 1992). This iterates those equations.
 
     Args:
-        log_ratio: `R ↦ logdet(I + R⁻¹H)`, whose gradient in `log R` is `−γ`.
+        log_ratio: `Λ, σ ↦ logdet(I + Λ⁻¹H)`, whose gradient in `log Λ` and in `log σ²` is `−γ`.
         norms: `‖θ‖²` for each precision.
-        scale: The best `β`, given `θᵀRθ`.
+        squares: `Σr²` for each noise, with weights that average 1. There may be none.
+        counts: `n` for each.
     """
     flat, structure = jax.tree.flatten(norms)
+    norms, size = jnp.stack(flat), len(flat)
+    eps = float(jnp.finfo(norms.dtype).eps)
     # This floor and that of γ keep finite the precisions of parameters that are zero, or unused.
-    squares = jnp.maximum(jnp.stack(flat), 1e-20)
-    tolerance = float(jnp.finfo(squares.dtype).eps) ** 0.5
+    norms = jnp.maximum(norms, jnp.where(norms.max() > 0, eps**2 * norms.max(), 1e-20))
+    sums = jnp.log(jnp.concatenate([norms, squares.astype(norms.dtype)]))
 
-    def unpack(x: Array) -> Shift:
-        return jax.tree.unflatten(structure, list(x))
-
-    def best_scale(logs: Array) -> Array:
-        return scale(jnp.sum(jnp.exp(logs) * squares))
+    def unpack(logs: Array) -> tuple[Shift, Array]:
+        """From the logarithms of the precisions of both."""
+        return jax.tree.unflatten(structure, list(jnp.exp(logs[:size]))), jnp.exp(-logs[size:] / 2)
 
     def step(state: tuple) -> tuple:
         count, logs, _ = state
-        determined = -jax.grad(lambda logs: log_ratio(unpack(jnp.exp(logs))))(logs)
-        determined = jnp.maximum(determined, tolerance)
-        change = jnp.log(determined / (best_scale(logs) * squares)) - logs
+        slopes = -jax.grad(lambda logs: log_ratio(*unpack(logs)))(logs)
+        free = jnp.maximum(slopes.at[size:].add(counts.astype(slopes.dtype)), eps**0.5)
+        change = jnp.log(free) - sums - logs
         # The evidence's slope, so that a precision on which it hardly depends may stay unsettled.
-        slope = jnp.minimum(determined, 1) * jnp.abs(jnp.expm1(-change))
+        slope = jnp.minimum(free, 1) * jnp.abs(jnp.expm1(-change))
         # A whole step may overshoot by as much as it moves. Two thirds of it contract.
         return count + 1, logs + 2 / 3 * change, slope.max()
 
     def unfinished(state: tuple) -> Array:
-        return (state[0] < _MAX_STEPS) & (state[2] > tolerance)
+        return (state[0] < _MAX_STEPS) & (state[2] > eps**0.5)
 
-    start = 0, jnp.full_like(squares, -jnp.log(squares.mean())), jnp.ones((), squares.dtype)
+    first = [jnp.full(size, -jnp.log(norms.mean())), jnp.log(counts) - sums[size:]]
+    start = 0, jnp.concatenate(first).astype(sums.dtype), jnp.ones((), sums.dtype)
     _, logs, slope = lax.while_loop(unfinished, step, start)
-    beta = best_scale(logs)
-    return unpack(beta * jnp.exp(logs)), beta, slope < 1e-2
+    return *unpack(logs), slope < 1e-2

@@ -1,14 +1,17 @@
 """All that differs between releases of JAX: how they spell jaxprs, and the compiler's options."""
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import optax
 from jax.extend import core
 
 # Calls that mean nothing to differentiation.
 PLAIN_CALLS = ("jit", "closed_call", "call")
 CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+_LIBRARIES = tuple(x.__path__[0] + os.sep for x in (jax, optax))
 _RENAMED = {core.primitives.remat_p.name: "remat"}
 # Flags such as `jax_remat3` turn these into objects, which one primitive holds.
 _OBJECTS = {
@@ -57,6 +60,14 @@ def body_of(eqn: core.JaxprEqn) -> Any:
 def debug_info(eqn: core.JaxprEqn) -> Any:
     """The `func_name` and the `func_filename` of the function which an equation calls."""
     return open_jaxpr(body_of(eqn))[0].debug_info
+
+
+def library_rule(eqn: core.JaxprEqn) -> str:
+    """The name of the function that a call's custom rule is for, if that is JAX's or optax's."""
+    if name_of(eqn) != "custom_jvp_call":
+        return ""
+    info = debug_info(eqn)
+    return info.func_name if (info.func_filename or "").startswith(_LIBRARIES) else ""
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence]:

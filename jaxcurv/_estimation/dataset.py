@@ -14,9 +14,10 @@ from jaxcurv._core.progress import with_progress, with_progress_if_slow
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation import pooling
 from jaxcurv._estimation.arguments import as_batch
+from jaxcurv._estimation.joining import Joining
+from jaxcurv._estimation.streaming import Read
 from jaxcurv._matrices import health
 from jaxcurv._matrices.factors import Factors
-from jaxcurv._tracing.counts import Count
 
 REPEATABLE = "Pass a list, or an object whose __iter__ starts the same pass afresh each time."
 
@@ -30,10 +31,10 @@ class Dataset:
     Args:
         batches: A finite iterable, each item the tuple `args` of `loss_fn(params, *args)`, or the
             only argument. Operators and `ekfac` go over it more than once.
-        reduction: How `loss_fn` reduces a batch. "mean" weights batches by size; "sum" adds them.
-        batch_size: A JAX function from a batch's `args` to the count by which its mean divides,
-            such as a mask's sum. By default it is read off the function, and it is an error if no
-            one count serves all its terms. Keys and state may stand anywhere in a batch.
+        reduction: By default it is read from the function, term by term. "mean" averages the
+            batches even where it divides by no count, and "sum" adds them whatever it divides by.
+        batch_size: A JAX function from a batch's `args` to its weight, such as a mask's sum. Whole
+            results are then averaged by it. Keys and state may stand anywhere in a batch.
         progress: Whether each pass draws a progress bar, which needs tqdm.
 
     >>> import numpy as np, jaxcurv
@@ -46,7 +47,7 @@ class Dataset:
         self,
         batches: Iterable[Any],
         *,
-        reduction: str = "mean",
+        reduction: str | None = None,
         batch_size: Callable[[tuple], ArrayLike] | None = None,
         progress: bool = False,
     ) -> None:
@@ -55,10 +56,10 @@ class Dataset:
                 f"batches is a {type(batches).__name__}. Pass an iterable of batches, such as "
                 "[(x0, y0), (x1, y1)]."
             )
-        if reduction not in ("mean", "sum"):
+        if reduction not in (None, "mean", "sum"):
             raise ValueError(f'reduction={reduction!r} is not known. Use "mean" or "sum".')
-        self._batches, self._mean, self._progress = batches, reduction == "mean", progress
-        self._size = batch_size and _Given(batch_size)
+        self._batches, self._reduction, self._progress = batches, reduction, progress
+        self._given = _Given(batch_size) if batch_size and reduction != "sum" else None
         self._count: int | None = None
 
     def _pass(self, progress: bool | None) -> Iterator[Bundle]:
@@ -77,18 +78,32 @@ class Dataset:
             raise ValueError(f"batches gave {self._count} batches, and now {count}. {REPEATABLE}")
         self._count = count
 
-    def _counter(self, default: pooling.Counter) -> pooling.Counter | None:
-        return (self._size or default) if self._mean else None
+    def _read(self, bar: bool) -> Iterator[Bundle]:
+        return self._pass(bar and None)
+
+    def _joined(self, loss_fn: Callable, has_aux: bool, params: PyTree, read: Read) -> "Joined":
+        """The loss whose values on the batches add up to the joined batch's, after one pass."""
+        if isinstance(self._batches, Iterator):
+            raise ValueError(
+                "The terms of loss_fn have different counts, which take a pass of their own to add "
+                f"up, and batches is an iterator. {REPEATABLE}"
+            )
+        rule = _ByResults(self._reduction, apart=True)
+        total = pooling.totals(read, rule, _Sized(loss_fn), (params,), None)
+        total = jax.lax.stop_gradient(total)
+        return Joined(loss_fn, has_aux, self._reduction, total.sums, total.counts, total.result)
 
     def pool(self, f: Callable, *args: Any, key: Array | None = None) -> PyTree:
         """What `f(*args, *batch)` would give on all the batches joined.
 
-        `f` returns a pytree of means (or sums, with `reduction="sum"`) and `Factors`, as an
-        estimator does. It is jitted, and compiled once for each shape of batch. Given a `key`, it
-        gets `key=` too, another for each batch.
+        `f` returns a pytree of means, sums, functions of those and `Factors`, as an estimator does.
+        It is jitted, and compiled once for each shape of batch. Given a `key`, it gets `key=` too,
+        another for each batch.
         """
-        counter = self._counter(pooling.by_results)
-        result = pooling.pool(lambda bar: self._pass(bar and None), counter, f, args, key)
+        if getattr(f, "takes_dataset", False) and len(args) == 1:
+            return f(*args, self, key=key)
+        rule = self._given or _ByResults(self._reduction)
+        result = pooling.pool(self._read, rule, f, args, key)
         for x in jax.tree.leaves(result, is_leaf=lambda x: isinstance(x, Factors)):
             if isinstance(x, Factors):
                 health.check_blocks(x.blocks)
@@ -99,8 +114,56 @@ class Dataset:
 class _Given:
     batch_size: Callable
 
-    def __call__(self, batch: Bundle, call: Bundle) -> list[Count | None]:
-        return [Count(jnp.asarray(self.batch_size(batch.open()), float))]
+    def __call__(self, batch: Bundle, call: Bundle, result: PyTree) -> tuple:
+        count = jnp.asarray(self.batch_size(batch.open()), float)
+        return pooling.by_count(result, count)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByResults:
+    reduction: str | None
+    apart: bool = False
+
+    def __call__(self, batch: Bundle, call: Bundle, result: PyTree) -> tuple:
+        joining = Joining(call, batch, self.reduction, self.apart)
+        return pooling.by_results(joining, result)
+
+
+@trees.record
+class _Sized:
+    """`f`, with the batch's length after its results."""
+
+    f: Callable
+
+    def __call__(self, params: PyTree, *batch: Any) -> tuple:
+        size = pooling.Summed(jnp.asarray(trees.batch_length(batch), float))
+        return jax.tree.map(jnp.asarray, self.f(params, *batch)), size
+
+
+@trees.record
+class Joined:
+    """A batch's share of the loss of all batches joined, to first order in the sums over them.
+
+    `sums` and `counts` are those of a pass of `_Sized(loss_fn)`, and `result` is the joined one.
+    """
+
+    loss_fn: Callable
+    has_aux: bool
+    reduction: str | None
+    sums: list[Array]
+    counts: Array
+    result: PyTree
+
+    def __call__(self, params: PyTree, *batch: Any) -> Any:
+        call = Bundle.of((_Sized(self.loss_fn), (params,), {}))
+        joining = Joining(call, Bundle.of(batch), self.reduction, apart=True)
+        for node in joining.outputs[:-1]:
+            joining.require(node)
+        joining.require_factor(joining.outputs[-1], True)
+        loss = joining.share(
+            self.sums, self.counts, trees.batch_length(batch) / self.result[1].value
+        )
+        return (loss, None) if self.has_aux else loss
 
 
 def dataset_of(args: tuple) -> Dataset | None:

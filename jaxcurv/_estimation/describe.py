@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxcurv._core import trees
+from jaxcurv._core import replicas, trees
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.arguments import one_batch
 from jaxcurv._estimation.dataset import dataset_of
@@ -17,7 +17,7 @@ from jaxcurv._estimation.verify import check_blocks
 from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import Table, factor_shapes, memory
 from jaxcurv._matrices.layout import Place
-from jaxcurv._tracing import derivatives
+from jaxcurv._tracing import counts, derivatives
 from jaxcurv._tracing.linearity import has_custom_vjp
 
 
@@ -29,17 +29,17 @@ def describe(
     `params` and `args` may hold `jax.ShapeDtypeStruct`s; a `Dataset` stands for its first batch.
     `options` are those of `fisher_estimator`, except that unused parameters are listed by default.
     The table prints in a terminal and displays in a notebook, and its `rows` are dictionaries of
-    text. Its last line gives the size of `kfac`'s state for the parameters that `wrt` selects.
+    text. So are its `terms`, which list the loss's. Its note gives the size of `kfac`'s state for the parameters that `wrt` selects.
     Routed experts get other blocks in `kfac` than in the estimator, unless `experts` is given;
     their rows then say so.
 
-    `verify=True` also computes, at the cost of a few gradients: it checks on this batch that what
-    each block is made of rebuilds each example's gradient, and raises a `ValueError` that names the
-    parameters for which it does not.
+    `verify=True` also computes, at the cost of a few gradients: it checks on this batch that the
+    terms rebuild the loss's gradient, and each block each example's. It raises a `ValueError` that
+    names the parameters for which they do not.
 
-    >>> import jax.numpy as jnp, jaxcurv
+    >>> import jax.numpy as jnp, jaxcurv, optax
     >>> def loss_fn(p, x):
-    ...     return jaxcurv.losses.l2_loss((x @ p["w"] + p["b"]) @ jnp.sin(p["v"])).mean()
+    ...     return optax.l2_loss((x @ p["w"] + p["b"]) @ jnp.sin(p["v"])).mean()
     >>> params = {"w": jnp.ones((4, 3)), "b": jnp.ones(3), "v": jnp.ones((3, 2))}
     >>> jaxcurv.describe(loss_fn, params, jnp.ones((8, 4)))
     parameter  shape   block            factors    memory  reason
@@ -49,6 +49,9 @@ def describe(
     164 B in all; max_factor_size=4097
     With fallback="kronecker", the matrices that fall back would get factors.
     kfac's state would take 408 B, 4.9× the parameters.
+    <BLANKLINE>
+    term     kind        count               curvature
+    l2_loss  recognised  the batch's length  yes
     """
     options.pop("compute_params_stats", None)
     settings = Options.given("describe", loss_fn, **{"allow_unused": True, **options})
@@ -87,7 +90,28 @@ def describe(
     caption += f"; block_size={settings.block_size}" if settings.block_size else ""
     if count := len(plan.interacting()):
         caption += f"; batch norm mixes the examples' gradients of {count} of the parameters"
-    return Table(caption, rows, "\n".join([*_hints(plan), state_size(for_kfac, kfac_plan)]))
+    notes = "\n".join([*_hints(plan), state_size(for_kfac, kfac_plan)])
+    return Table(caption, rows, notes, _terms(settings, params, args))
+
+
+def _terms(options: Options, params: PyTree, args: tuple) -> list[dict[str, str]]:
+    """A row for each term. Weight decay has one, however many parameters it adds up."""
+    unbound = replicas.unbound_axes(options.axis_name)
+    counted = counts.of_terms(options.loss_fn, params, args, options.has_aux, unbound)
+    marked, rows = any(term.emit for term in counted), []
+    for term, count in counted.items():
+        if term.emit or (term.loss and not (term.penalty or marked)):
+            curvature = "yes"
+        elif term.penalty:
+            curvature = "no: it is a penalty, which kfac adds to its damping"
+        elif term.loss:
+            curvature = "no: the loss has marks, which choose the terms"
+        else:
+            curvature = "no: it is not a known loss; mark it with losses.convex"
+        name = "weight decay" if term.is_decay else term.name if term.loss else f"`{term.name}`"
+        row = {"term": name, "kind": term.kind, "count": count or "none", "curvature": curvature}
+        rows += [row] if row not in rows or (term.loss and not term.penalty) else []
+    return rows
 
 
 def _hints(plan: Plan) -> Iterator[str]:
@@ -120,7 +144,7 @@ def _notes(plan: Plan, name: str, own: list[Place]) -> list[str]:
             return ["it is not floating point"]
         if name not in plan.names:
             return ["wrt leaves it out"]
-        return ["no marked loss depends on it" if name in plan.unused else "no gradient reaches it"]
+        return ["no loss depends on it" if name in plan.unused else "no gradient reaches it"]
     if any(block in plan.transformed for block in own):
         return ["its factors are the partial traces of its curvature, from its own gradients"]
     uses = [use for block in own for use in plan.kronecker[block].uses]

@@ -1,5 +1,7 @@
 """The transform from a loss function to its Kronecker factors."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,9 +10,11 @@ from jax import Array
 
 from jaxcurv._core import replicas, trees
 from jaxcurv._core.replicas import AxisName
-from jaxcurv._core.trees import PyTree
+from jaxcurv._core.trees import Bundle, PyTree
+from jaxcurv._estimation import pooling
 from jaxcurv._estimation.arguments import has_foreign, one_batch
-from jaxcurv._estimation.dataset import dataset_of
+from jaxcurv._estimation.dataset import Dataset, dataset_of
+from jaxcurv._estimation.joining import Joining
 from jaxcurv._estimation.options import MAX_FACTOR_SIZE, Options
 from jaxcurv._estimation.passes import Passes
 from jaxcurv._matrices import health
@@ -61,7 +65,7 @@ def fisher_estimator(
     two kinds of `sharing` to Eschenhagen and others (2023).
 
     Args:
-        loss_fn: `loss_fn(params, *args)`, a scalar that depends on at least one marked loss.
+        loss_fn: `loss_fn(params, *args)`, a scalar with a marked or a recognised loss in it.
         mode: What is sent back from the model's outputs, in any letter case. "gradients" draws
             targets from the model and "empirical" takes the data's. "curvature_prop" sends a square
             root of the loss's Fisher times random signs, and "exact" each of its columns in turn;
@@ -108,14 +112,53 @@ def fisher_estimator(
 
     def estimate(params: PyTree, *args: Any, key: Array | None = None) -> Estimate:
         if data := dataset_of(args):
-            return data.pool(estimate, params, key=key)
+            out = _over(data, options, compute_params_stats, as_arrays(params), key)
+            health.check_blocks(out.factors.blocks)
+            return out
         args = one_batch(loss_fn, params, args) if has_foreign(args) else args
         out, finite = compute(as_arrays(params), args, key if options.kind.random else None)
         health.check_blocks(out.factors.blocks, finite)
-        stats = out.params_stats and trees.fill(params, out.params_stats)
-        return out._replace(grads=trees.fill(params, out.grads), params_stats=stats)
+        return _like(params, out)
 
+    estimate.takes_dataset = True  # type: ignore[attr-defined]
     return estimate
+
+
+def _like(params: PyTree, out: Estimate) -> Estimate:
+    """`out`, with pytrees like `params` in place of its lists."""
+    stats = out.params_stats and trees.fill(params, out.params_stats)
+    return out._replace(grads=trees.fill(params, out.grads), params_stats=stats)
+
+
+def _estimate(options: Options, stats: bool, params: PyTree, *args: Any, key: Any = None) -> Any:
+    return estimate_batch(options, stats, params, one_batch(options, params, args), key)
+
+
+def _over(data: Dataset, options: Options, stats: bool, params: PyTree, key: Any) -> Estimate:
+    """The estimate of all batches joined."""
+    run = functools.partial(pooling.pool, data._read, key=key if options.kind.random else None)
+    try:
+        out = run(data._given or _ByLoss(data._reduction), _estimate, (options, stats, params))
+    except pooling.Unlike:
+        joined = data._joined(options.loss_fn, options.has_aux, params, data._read)
+        shares = dataclasses.replace(options, loss_fn=joined)
+        out = run(pooling.plain_sum, _estimate, (shares, stats, params))
+        out = out._replace(aux=joined.result[0][1] if options.has_aux else None)
+    return _like(params, out)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByLoss:
+    reduction: str | None
+
+    def __call__(self, batch: Bundle, call: Bundle, out: Estimate) -> tuple:
+        options, _, params = call.open()[1]
+
+        def arrays(*args: Any) -> PyTree:
+            return jax.tree.map(jax.numpy.asarray, options(*args))
+
+        joining = Joining(Bundle.of((arrays, (params,), {})), batch, self.reduction)
+        return pooling.by_loss(joining, out._replace(aux=None), False, aux=True)
 
 
 def estimate_batch(

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcurv._core import linalg
 from jaxcurv._tracing.marks import Noise
-from jaxcurv._tracing.model import Mark
+from jaxcurv._tracing.terms import Mark
 
 MAX_EXACT_PASSES = 100_000
 

@@ -15,9 +15,13 @@ from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
 from jaxcurv._layers.lengths import find_spans
 from jaxcurv._layers.plan import Plan
-from jaxcurv._tracing.model import check_total, real_params, trace
+from jaxcurv._tracing.model import CONVEX, Model, check_total, real_params, trace
 
 MAX_FACTOR_SIZE = 4097
+_WITH_ANOTHER_MODE = (
+    f'{CONVEX} and pass mode="curvature_prop_GGN". Otherwise wrap the per-example losses in '
+    'jaxcurv.identity_loss and pass mode="empirical"'
+)
 
 
 def selection(what: str, mask: PyTree, params: PyTree) -> list[str]:
@@ -105,10 +109,15 @@ class Options:
         """The names of the floating-point parameters that `wrt` selects."""
         return selection("wrt", self.wrt, params)
 
+    def trace(self, params: PyTree, args: Sequence) -> Model:
+        """The loss on this batch."""
+        unbound = replicas.unbound_axes(self.axis_name)
+        remedy = CONVEX if self.kind.needs == "hessian_root" else _WITH_ANOTHER_MODE
+        return trace(self.loss_fn, params, args, self.has_aux, unbound, remedy)
+
     def plan(self, params: PyTree, args: Sequence, visible: Sequence[str] | None = None) -> Plan:
         """Traces the loss and assigns blocks to the selected parameters among those `visible`."""
-        unbound = replicas.unbound_axes(self.axis_name)
-        on = functools.partial(trace, self.loss_fn, params, has_aux=self.has_aux, unbound=unbound)
+        on = functools.partial(self.trace, params)
         model = on(args)
         names = [name for name in self.selected(params) if visible is None or name in visible]
         plan = Plan(model, names, self.allow_unused, None, self.experts, self.fallback)

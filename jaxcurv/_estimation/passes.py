@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxcurv._core import linalg, replicas
 from jaxcurv._core.pieces import total
@@ -15,6 +16,7 @@ from jaxcurv._core.sharding import replicated, typed_like
 from jaxcurv._core.shards import Shards, divided
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
+from jaxcurv._estimation.joining import WEIGHTS
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.taps import Tapped
 from jaxcurv._layers import transformed
@@ -76,13 +78,15 @@ class Passes:
         def forward(params: dict, sinks: list) -> tuple[list, list]:
             return model.outputs(params, self.tapped, zip(self.tapped.stacked, sinks, strict=True))
 
-        self.weights = model.weights(axis_name)
+        self.weights = [checkpoint_name(w, WEIGHTS) for w in model.weights(axis_name)]
         self.outputs, self._pullback, self.targets = jax.vjp(
             forward, model.param_values, self.tapped.sinks(axis_name), has_aux=True
         )
         if has_custom_vjp(model.program.ops):
             # A backward rule may record its cotangents in a mutable array of the user's.
             self._pullback = rerun(self._pullback)
+        if self.mode.needs == "gradient":
+            self.targets = model.with_labels(self.targets, axis_name)
         marked = model.marks, self.outputs, self.targets
         self.directions = modes.directions(
             self.mode, *marked, key, replicas.replica_index(axis_name)

@@ -1,4 +1,4 @@
-"""Pools the batches' results into that of one large batch, or says why they do not pool."""
+"""Adds up the batches' results, each weighted by its count, into that of one large batch."""
 
 import functools
 from collections.abc import Callable
@@ -11,155 +11,172 @@ from jax import Array
 
 from jaxcurv._core import kernels, linalg, trees
 from jaxcurv._core.trees import Bundle, PyTree
+from jaxcurv._estimation.joining import Addend, Joining
 from jaxcurv._estimation.streaming import Read, stream
 from jaxcurv._matrices import sums
 from jaxcurv._matrices.factors import Eigenfactors, Factors
-from jaxcurv._tracing.counts import Count, Means
 
-# From a batch, and the call that is pooled, to the counts: the usual one, or `None` if no result
-# needs it, and then each result's own, if it has one.
-Counter = Callable[[Bundle, Bundle], list[Count | None]]
+# From the batch, the pooled `(f, args, options)` and its result: what to add up, and the function
+# from those sums and the sums of their counts to the result's leaves.
+Rule = Callable[[Bundle, Bundle, PyTree], tuple[list[Addend], Callable]]
 
-_FAULTS = (
-    "it is not seen to be a mean. It may be a function of means, such as a root, or rank the "
-    "examples, or divide by what the parameters change. Pool the means, and then apply it",
-    "it is a sum over the batch, or its divisor is not in proportion to the batch's size. For a "
-    'sum, pass reduction="sum"',
-    "its terms divide by counts that are not in proportion from batch to batch, or by the batch's "
-    "maximum or variance. Give each term a Dataset or a result of its own, or divide by those of "
-    'the whole set and pass reduction="sum"',
-)
+_REMEDY = "To weigh each batch by a count of your own, pass batch_size=."
+# By how much the logarithms of two counts' ratio may differ between batches.
+_ALIKE = 1e-4
 
 
-class _Tally(NamedTuple):
-    """The counts so far, what the first batch was like, and the range of what must not vary."""
+class Unlike(Exception):
+    """One weight for each batch does not serve all the terms of a loss."""
 
-    count: Array  # type: ignore[assignment]
-    within: Array
-    lengths: Array
+
+@trees.record
+class Summed:
+    """A part of a result that is added over the batches, whatever their weights."""
+
+    value: PyTree
+
+
+class _Total(NamedTuple):
+    """The weighted sums, their counts, the range of their checksums, and the result so far."""
+
+    sums: list[Array]
+    counts: Array
     least: Array
     most: Array
-
-
-def by_results(batch: Bundle, call: Bundle) -> list[Count | None]:
-    """Weighs a mean by its own count, and factors and gradients by that of their loss."""
-    means = Means(call, batch)
-    parts = jax.tree.leaves(means.outline.open(), is_leaf=_is_matrix)
-    return means.of_results([_is_matrix(x) for x in parts for _ in jax.tree.leaves(x)])
-
-
-def _tally(old: _Tally | None, found: Count, index: Any, batch: Bundle) -> tuple[Array, _Tally]:
-    """The batch's weight, and the tally with it."""
-    lengths = jnp.array([n for x in batch.arrays for n in x.shape[1:]], float).sum()
-    within = jnp.asarray(found.within, float)
-    first = True if old is None else old.count == 0
-    old = old or _Tally(within, within, lengths, *jnp.zeros((2, 6)))
-    old = old._replace(
-        within=jnp.where(first, within, old.within), lengths=jnp.where(first, lengths, old.lengths)
-    )
-    # Examples of other lengths cannot be joined. Each then counts as much as one of the first.
-    joins = lengths == old.lengths
-    weight = found.count * jnp.where(joins, 1, old.within / within)
-    flags = [index * (1 - found.is_mean), index * found.is_sum, found.ratios]
-    values = jnp.array([*flags, weight, found.size, jnp.log(found.per_loss)], float)
-    counts = (weight != 0) & jnp.array([1, 1, 1, joins, joins, joins], bool)
-    least, most = (
-        jnp.where(first, values, jnp.where(counts, f(x, values), x))
-        for f, x in [(jnp.minimum, old.least), (jnp.maximum, old.most)]
-    )
-    return weight, old._replace(
-        count=jnp.where(first, 0, old.count) + weight, least=least, most=most
-    )
+    result: PyTree
 
 
 def _is_matrix(x: Any) -> bool:
     if isinstance(x, Eigenfactors):
         raise ValueError("Eigenbases do not add. Pool Factors, or pass the Dataset to ekfac.")
-    return isinstance(x, Factors)
+    return isinstance(x, Factors | Summed)
 
 
-def _weigh(result: PyTree, weights: list[Array | None]) -> PyTree:
-    """`result` for means that are larger by the `weights` of a `Counter`, in float32 at least."""
-    own = iter(weights[1:])
+def _roles(result: PyTree) -> list[str]:
+    """For each leaf: "rows" if it counts them, "curvature" for a factor's others, or "value"."""
 
-    def weigh(x: Any, weight: Any = None) -> Any:
-        weight = next(own, None) if weight is None else weight
-        weight = weights[0] if weight is None else weight
-        # A batch that is all padding has no weight, and a mean of 0 / 0.
-        return jnp.where(weight != 0, weight.astype(linalg.statistics_dtype(x.dtype)) * x, 0)
+    def of(x: Any) -> list[str]:
+        if not isinstance(x, Factors):
+            return ["rows" if isinstance(x, Summed) else "value"] * len(jax.tree.leaves(x))
+        roles = jax.tree.map(lambda _: "curvature", x.blocks)
+        return jax.tree.leaves(sums.map_part(lambda _: "rows", sums.of_inputs, roles))
 
-    def factors(x: Factors) -> Factors:
-        weight = weights[0]
-        for _ in jax.tree.leaves(x):
-            next(own, None)
-        # Inputs pool by their own count of rows, whatever the loss's scale.
-        blocks = sums.map_part(lambda y: weigh(y, weight), sums.of_cotangents, x.blocks)
-        blocks = sums.map_part(lambda y: jnp.where(weight != 0, y, 0), sums.of_inputs, blocks)
-        return Factors(blocks, x.layout, x.space)
+    return [role for x in jax.tree.leaves(result, is_leaf=_is_matrix) for role in of(x)]
 
-    return jax.tree.map(
-        lambda x: factors(x) if _is_matrix(x) else weigh(x), result, is_leaf=_is_matrix
-    )
+
+def _weighted(result: PyTree, count: Any) -> tuple[list[Addend], int]:
+    """The addends for one `count`, and the place of one that has it."""
+    roles = _roles(result)
+    # A batch that is all padding has no rows that count.
+    counts = [1.0 * (count != 0) if role == "rows" else count for role in roles]
+    place = next((i for i, role in enumerate(roles) if role != "rows"), 0)
+    return list(map(Addend, jax.tree.leaves(result), counts)), place
+
+
+def _divided(result: PyTree, totals: list[Array], count: Array) -> list[Array]:
+    share, pairs = linalg.ratio(1, count, jnp.nan), zip(totals, _roles(result), strict=False)
+    return [x if role == "rows" else share.astype(x.dtype) * x for x, role in pairs]
+
+
+def by_count(result: PyTree, count: Any) -> tuple:
+    """Averages the results by the batches' counts."""
+    own, place = _weighted(result, count)
+    return own, lambda totals, counts: _divided(result, totals, counts[place])
+
+
+def plain_sum(batch: Bundle, call: Bundle, result: PyTree) -> tuple:
+    """Adds the results as they are."""
+    return [Addend(x, 1.0) for x in jax.tree.leaves(result)], lambda totals, _: totals
+
+
+def by_loss(joining: Joining, result: PyTree, whole_loss: bool, aux: bool = False) -> tuple:
+    """Weighs a result that is linear in a loss by the loss's count, or raises `Unlike`.
+
+    With `aux`, the loss's further results are pooled too, and follow the first leaf.
+    """
+    if (factors := joining.common_count(whole_loss)) is None:
+        raise Unlike
+    joining.divide_by(factors)
+    others = joining.outputs[1:] if aux else []
+    for node in others:
+        joining.require(node)
+    own, count = _weighted(result, joining.count(factors))
+
+    def finish(totals: list[Array], counts: Array) -> list[Array]:
+        joined = joining.joined(totals[len(own) :], counts[len(own) :])
+        whole = joining.whole_count(factors, counts[count], joined)
+        first, *rest = _divided(result, totals, whole)
+        return [first, *map(joined, others), *rest]
+
+    return own + joining.addends({}), finish
+
+
+def by_results(joining: Joining, result: PyTree) -> tuple:
+    """Pools each result by its own counts."""
+    outputs = joining.outputs
+    for node, role in zip(outputs, _roles(result), strict=True):
+        if role == "value":
+            joining.require(node)
+        else:
+            joining.require_factor(node, role == "rows")
+
+    def finish(totals: list[Array], counts: Array) -> list[Array]:
+        return list(map(joining.joined(totals, counts), outputs))
+
+    return joining.addends(dict(zip(outputs, jax.tree.leaves(result), strict=True))), finish
 
 
 @kernels.jit(static_argnums=0)
-def _term(counter: Counter, call: Bundle, key: Any, index: Any, batch: Bundle) -> tuple:
-    """One batch's result and its counts, traced once for the first total and for the first sum."""
+def _add(rule: Rule, call: Bundle, key: Any, old: Any, index: Any, batch: Bundle) -> _Total:
+    """The total `old` with this batch. It is `None` where only its shapes are wanted."""
     (f, args), options = call.open(), {} if key is None else {"key": jax.random.fold_in(key, index)}
 
     def arrays(*args: Any, **options: Any) -> PyTree:
         return jax.tree.map(jnp.asarray, f(*args, **options))
 
-    counts = counter(batch, Bundle.of((arrays, args, options)))
-    return arrays(*args, *batch.open(), **options), counts
-
-
-@kernels.jit(static_argnums=0)
-def _add(counter: Counter, call: Bundle, key: Any, total: Any, index: Any, batch: Bundle) -> tuple:
-    """`total` plus this batch's weighted result, and the tallies."""
-    result, counts = _term(counter, call, key, jnp.int32(index), batch)
-    shapes = [
-        [x.shape for x in jax.tree.leaves(y)] for y in (result, total[0] if total else result)
-    ]
-    if shapes[0] != shapes[1] or any(x and x.count.shape for x in counts):
+    result = arrays(*args, *batch.open(), **options)
+    addends, finish = rule(batch, Bundle.of((arrays, args, options)), result)
+    if any(jnp.shape(x.count) for x in addends):
+        raise ValueError("batch_size must give one number for a batch.")
+    terms = [x.weighted() for x in addends]
+    if old and [x.shape for x in terms] != [x.shape for x in old.sums]:
         raise ValueError(
-            "The result's shapes depend on the batch, so it cannot be pooled. Return only means or "
-            "sums from f, and one number from batch_size."
+            "The result's shapes depend on the batch, or those of the sums that it is made of, so "
+            f"it cannot be pooled. Return only means or sums from f. {_REMEDY}"
         )
-    pairs = zip(total[1] if total else [None] * len(counts), counts, strict=True)
-    weights, tallies = zip(
-        *(_tally(x, y, index, batch) if y else (None, x) for x, y in pairs), strict=True
-    )
-    term = _weigh(result, list(weights))
-    return jax.tree.map(jnp.add, total[0], term) if total else term, tallies
+    counts = jnp.array([x.count for x in addends], float)
+    # One batch alone is right whatever it holds.
+    checks = jnp.array([x.checksum + x.faulty * index for x in addends], float)
+    if old:
+        pairs = zip(addends, old.sums, terms, strict=True)
+        terms = [x.added(y, z, index == 0) for x, y, z in pairs]
+        first, skipped = old.counts == 0, counts == 0
+        least, most = (
+            jnp.where(first, checks, jnp.where(skipped, x, f(x, checks)))
+            for f, x in [(jnp.minimum, old.least), (jnp.maximum, old.most)]
+        )
+    counts, least, most = (old.counts + counts, least, most) if old else (counts, checks, checks)
+    leaves = (jnp.asarray(x) for x in finish(terms, counts))
+    leaves = (x.astype(linalg.statistics_dtype(x.dtype)) for x in leaves)
+    return _Total(terms, counts, least, most, jax.tree.structure(result).unflatten(leaves))
 
 
-@kernels.jit
-def _finish(total: PyTree, tallies: tuple) -> tuple[PyTree, Array]:
-    """The means, and which of `_FAULTS` they have."""
-    ranges = jnp.stack([x.most - x.least for x in tallies if x])
-    bent, is_sum, ratios, counts, sizes, per_loss = ranges.T
-    is_sum = (is_sum > 0) | ((counts == 0) & (sizes > 0)) | (per_loss > 1e-4)
-    faults = jnp.stack([bent > 0, is_sum, ratios > 1e-4]).any(1)
-    return _weigh(total, [x and linalg.ratio(1, x.count, jnp.nan) for x in tallies]), faults
-
-
-def _check(faults: Any) -> np.ndarray:
-    for message in (x for x, found in zip(_FAULTS, faults, strict=True) if found):
+def _check(faulty: Any) -> np.ndarray:
+    if faulty:
         raise ValueError(
-            f"The batches of this Dataset do not pool into what one large batch would give: "
-            f"{message}. To weigh each batch by a count of your own, pass batch_size=."
+            "The batches of this Dataset do not pool into what one large batch would give: a "
+            "gradient, a factor or a loop mixes terms whose counts are not in proportion, or comes "
+            "from a function of means. Pass the Dataset to fisher_estimator or to an operator, "
+            f"which take the loss apart, and take means outside loops. {_REMEDY}"
         )
     return np.array(True)
 
 
-def pool(
-    read: Read, counter: Counter | None, f: Callable, args: tuple, key: Array | None
-) -> PyTree:
-    """The mean of `f(*args, *batch)` over a pass, by the counts; with no `counter`, the sum."""
-    add = functools.partial(_add, counter or _ones, Bundle.of((f, args)), key)
+def totals(read: Read, rule: Rule, f: Callable, args: tuple, key: Array | None) -> _Total:
+    """What `rule` adds up over a pass of `f(*args, *batch)`."""
+    add = functools.partial(_add, rule, Bundle.of((f, args)), key)
 
-    def zeros(batch: Bundle) -> PyTree:
+    def zeros(batch: Bundle) -> _Total:
         return jax.tree.map(_zeros_like, jax.eval_shape(add, None, 0, batch))
 
     # Loops around a data set run in Python, but each batch's work is compiled.
@@ -171,24 +188,20 @@ def pool(
             for index, batch in enumerate(read(True)):
                 # Waiting keeps a fast loader from queueing every batch on the device.
                 total = add(jax.block_until_ready(total or zeros(batch)), index, batch)
-        if counter is None:
-            return total[0]
-        result, faults = _finish(*total)
-    if trees.is_traced(faults):
-        sound = jax.pure_callback(_check, np.array(True), faults, vmap_method="sequential")
-        return jax.tree.map(lambda x: jnp.where(sound, x, jnp.nan), result)
-    _check(np.asarray(faults))
-    counts = [x.count for x in total[1] if x and not trees.is_traced(x.count)]
-    if not all(np.asarray(x) > 0 for x in counts):
-        raise ValueError(
-            f"The batches' sizes add up to {min(counts)}. Check batches and batch_size."
-        )
-    return result
+    if trees.is_traced(total.most):
+        faulty = jnp.any(jax.lax.stop_gradient(total.most - total.least) > _ALIKE)
+        sound = jax.pure_callback(_check, np.array(True), faulty, vmap_method="sequential")
+        return jax.tree.map(lambda x: jnp.where(sound, x, jnp.nan), total)
+    _check(np.any(np.asarray(total.most) - np.asarray(total.least) > _ALIKE))
+    if not trees.is_traced(total.counts) and total.sums and not np.any(total.counts):
+        raise ValueError("The batches' sizes add up to 0. Check batches and batch_size.")
+    return total
+
+
+def pool(read: Read, rule: Rule, f: Callable, args: tuple, key: Array | None) -> PyTree:
+    """`f(*args, *batch)`, pooled over a pass."""
+    return totals(read, rule, f, args, key).result
 
 
 def _zeros_like(x: jax.ShapeDtypeStruct) -> Array:
     return jnp.zeros_like(x) if x.sharding else kernels.zeros(x.shape, x.dtype)
-
-
-def _ones(batch: Bundle, call: Bundle) -> list[Count | None]:
-    return [Count(jnp.ones(()))]

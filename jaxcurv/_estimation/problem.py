@@ -1,5 +1,6 @@
 """A function, its parameters and its data: the one way to read a batch or a `Dataset`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,9 +17,9 @@ from jaxcurv._estimation.arguments import one_batch
 from jaxcurv._estimation.batches import Batches
 from jaxcurv._estimation.dataset import dataset_of
 from jaxcurv._estimation.estimator import as_arrays
+from jaxcurv._estimation.joining import Joining
 from jaxcurv._estimation.options import selection
 from jaxcurv._matrices.base import Space
-from jaxcurv._tracing.counts import Count, Means
 
 
 @trees.record
@@ -91,36 +92,62 @@ class Problem:
 
     def sum(self, f: Callable, *args: Any, key: Array | None = None) -> PyTree:
         """`Σ f(call, *args, *batch, key=...)`, whatever the data set's `reduction`."""
-        return self._pool(None, None, f, args, key)
+        return self._pool(pooling.plain_sum, None, f, args, key)
 
     def pool(
         self,
         f: Callable,
         *args: Any,
         key: Array | None = None,
-        only_marked: bool = True,
+        whole_loss: bool = False,
         order: Callable[[Bundle], str] | None = None,
     ) -> PyTree:
-        """The same for an `f` that is linear in the loss, or in its marked terms: as on one batch.
+        """The same for an `f` that is linear in the loss's terms: as on one batch.
 
-        `order` is that of `Batches.read`.
+        With `whole_loss` it has their second derivatives. `order` is that of `Batches.read`.
         """
-        counter = self.batches and self.batches.data._counter(_BY_LOSS[only_marked])
-        return self._pool(counter, order, f, args, key)
+        if self.batches is None:
+            return self.sum(f, *args, key=key)
+        data = self.batches.data
+        if "_joined" not in vars(self):
+            try:
+                rule = data._given or _ByLoss(data._reduction, whole_loss)
+                return self._pool(rule, order, f, args, key)
+            except pooling.Unlike:
+                pass
+        options, params = self.call.open()
+        source = _source(options)
+        joined = vars(self).get("_joined") or data._joined(
+            source.loss_fn, source.has_aux, params, self.batches.read
+        )
+        if not trees.is_traced(joined):  # Later products need no such pass.
+            vars(self)["_joined"] = joined
+        joined = dataclasses.replace(source, loss_fn=joined)
+        joined = joined if source is options else dataclasses.replace(options, loss_fn=joined)
+        shares = dataclasses.replace(self, call=Bundle.of((joined, params)))
+        return shares._pool(pooling.plain_sum, order, f, args, key)
 
-    def _pool(self, counter: Any, order: Any, f: Callable, args: tuple, key: Any) -> PyTree:
+    def _pool(self, rule: Any, order: Any, f: Callable, args: tuple, key: Any) -> PyTree:
         if self.batches is None:
             return f(self.call, *args, *self.first().open(), key=key)
         read = functools.partial(self.batches.read, order=order)
-        return pooling.pool(read, counter, f, (self.call, *args), key)
+        return pooling.pool(read, rule, f, (self.call, *args), key)
 
 
-def _by_loss(only_marked: bool, batch: Bundle, pooled: Bundle) -> list[Count | None]:
-    f, params = pooled.open()[1][0].open()
-    return [Means(Bundle.of((f, (params,), {})), batch).of_loss(only_marked)]
+def _source(options: Any) -> Any:
+    """What holds the user's `loss_fn` and `has_aux`: `options`, or a loss that is made of that."""
+    return options.loss_fn if getattr(options.loss_fn, "wraps_loss", False) else options
 
 
-_BY_LOSS = {flag: functools.partial(_by_loss, flag) for flag in (False, True)}
+@dataclasses.dataclass(frozen=True)
+class _ByLoss:
+    reduction: str | None
+    whole_loss: bool
+
+    def __call__(self, batch: Bundle, call: Bundle, result: PyTree) -> tuple:
+        options, params = call.open()[1][0].open()
+        own = Bundle.of((_source(options).loss_fn, (params,), {}))
+        return pooling.by_loss(Joining(own, batch, self.reduction), result, self.whole_loss)
 
 
 def join(parts: list[PyTree], axis: int = 0) -> PyTree:

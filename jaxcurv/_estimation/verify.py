@@ -6,6 +6,7 @@ For any cotangents `uᵢ` of the examples' outputs, and any numbers `cᵢ`:
 - The rows that are credited to example `i` give its own, so weighting them by `cᵢ` gives
   `Σᵢ cᵢ Jᵢᵀuᵢ`. With random `c`, one backward pass checks every example.
 - The traced graph, on which all of this is computed, has the gradient of the user's function.
+- A recognised term's loss, with its weights and labels, has the gradient of what was written.
 """
 
 import dataclasses
@@ -30,8 +31,10 @@ from jaxcurv._layers.linear import Linear, Rows, indices
 from jaxcurv._layers.plan import Plan
 from jaxcurv._tracing.evaluate import rerun
 from jaxcurv._tracing.graph import walk
+from jaxcurv._tracing.model import Model
 
 _GRAPH = "the traced graph's gradient is not that of loss_fn"
+_TERMS = "the recognised terms do not rebuild the gradient"
 _TOTAL = "its block does not rebuild the gradient"
 _EXAMPLES = "its block does not rebuild each example's gradient"
 
@@ -85,12 +88,32 @@ def kept_apart(plan: Plan) -> list[str]:
     return [name for name in plan.names if name not in others]
 
 
+def _terms(model: Model, options: Options) -> Iterator[tuple]:
+    """The recognised terms' gradients, from their losses, weights and labels, and by autodiff."""
+    terms = [term for term in model.terms if term.match]
+    if not terms:
+        return
+    model, x = model.only(terms), model.param_values
+    outputs, pull, targets = jax.vjp(model.outputs, x, has_aux=True)
+    targets, weights = (
+        model.with_labels(targets, options.axis_name),
+        model.weights(options.axis_name),
+    )
+    each = zip(model.marks, weights, outputs, targets, strict=True)
+    seeds = [modes.weigh(w, mark.loss.gradient(y, *own)) for mark, w, y, own in each]
+    found, sizes = (pull(list(map(typed_like, y, outputs)))[0] for y in (seeds, map(abs, seeds)))
+    sizes = {name: jnp.sqrt(jnp.sum(y**2)) for name, y in sizes.items()}
+    yield _TERMS, found, jax.grad(model.part(terms))(x), sizes
+
+
 def _comparisons(options: Options, plan: Plan, params: PyTree, args: tuple) -> Iterator[tuple]:
     """What is compared, the gradients found and expected, and the sizes of their terms."""
     model, total = plan.model, rerun(lambda x: options.total(trees.with_leaves(params, x), args)[0])
     yield _GRAPH, jax.grad(model.total)(model.param_values), jax.grad(total)(model.param_values), {}
     passes = Passes(options, plan, None, by_example=True)
     outputs, plain = jax.vjp(lambda x: model.outputs(x)[0], model.param_values)
+
+    yield from _terms(plan.model, options)
 
     def expected(seeds: list[Array]) -> dict[str, Array]:
         return plain(list(map(typed_like, seeds, outputs)))[0]
@@ -158,7 +181,7 @@ def check_blocks(options: Options, params: PyTree, args: tuple) -> None:
         errors = jax.device_get(trees.jit_arrays(on_one_replica)(as_arrays(params), args))
     faults: dict[str, str] = {}
     spoiled = set()
-    for identity in _GRAPH, _TOTAL, _EXAMPLES:
+    for identity in _GRAPH, _TERMS, _TOTAL, _EXAMPLES:
         for name, results in errors.get(identity, {}).items():
             for error, size, allowed in (x.ravel().tolist() for x in results):
                 if not math.isfinite(size):

@@ -3,7 +3,7 @@
 import dataclasses
 import html
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,31 +15,41 @@ from jaxcurv._matrices.sums import Statistics
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Table:
-    """A caption and rows, each a dictionary from a column's name to its text; then a note."""
+    """A caption and rows, each a dictionary from a column's name to its text; then a note, and
+    the rows of a loss's `terms`."""
 
     caption: str
     rows: list[dict[str, str]]
     note: str = ""
+    terms: Sequence[dict[str, str]] = ()
 
     def __repr__(self) -> str:
-        columns = list(self.rows[0]) if self.rows else []
-        lines = [columns, *(list(row.values()) for row in self.rows)]
-        widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines if line]
-        return "\n".join([*text, self.caption, *filter(None, [self.note])])
+        terms = ["", *_lines(self.terms)] if self.terms else []
+        return "\n".join([*_lines(self.rows), self.caption, *filter(None, [self.note]), *terms])
 
     def _repr_html_(self) -> str:
-        def line(tag: str, cells: Iterable[str]) -> str:
-            start = f'<{tag} style="text-align: left">'
-            return "<tr>" + "".join(f"{start}{html.escape(x)}</{tag}>" for x in cells) + "</tr>"
-
-        head = line("th", self.rows[0]) if self.rows else ""
-        body = "".join(line("td", row.values()) for row in self.rows)
         note = f"<p>{html.escape(self.note)}</p>" if self.note else ""
-        return (
-            f"<table><caption>{html.escape(self.caption)}</caption>"
-            f"<thead>{head}</thead><tbody>{body}</tbody></table>{note}"
-        )
+        terms = _html("The loss's terms", self.terms) if self.terms else ""
+        return _html(self.caption, self.rows) + note + terms
+
+
+def _lines(rows: Sequence[dict[str, str]]) -> list[str]:
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)] if rows else []
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+
+
+def _html(caption: str, rows: Sequence[dict[str, str]]) -> str:
+    def line(tag: str, cells: Iterable[str]) -> str:
+        start = f'<{tag} style="text-align: left">'
+        return "<tr>" + "".join(f"{start}{html.escape(x)}</{tag}>" for x in cells) + "</tr>"
+
+    head = line("th", rows[0]) if rows else ""
+    body = "".join(line("td", row.values()) for row in rows)
+    return (
+        f"<table><caption>{html.escape(caption)}</caption>"
+        f"<thead>{head}</thead><tbody>{body}</tbody></table>"
+    )
 
 
 def nbytes(arrays: Iterable[Any]) -> int:

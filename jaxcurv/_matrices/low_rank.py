@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxcurv._core import kernels, linalg, trees
 from jaxcurv._matrices.base import Solvable, Space
-from jaxcurv._matrices.inverses import Definite, Shift
+from jaxcurv._matrices.inverses import Definite, Shift, shift_of
 from jaxcurv._matrices.inverses.low_rank import FullRank, Woodbury
 
 
@@ -39,7 +39,18 @@ class LowRank(Solvable):
         return _inverse(self, shift, names)
 
     def __repr__(self) -> str:
-        return f"LowRank: {len(self.values):,} eigenpairs"
+        size = self.space.size_of(tuple(self.vectors))
+        rank = f"all {size:,}" if len(self.values) >= size else f"{len(self.values):,} of {size:,}"
+        return f"A matrix of {rank} eigenpairs"
+
+
+@trees.record
+class Gram(LowRank):
+    """The same for any columns `U`."""
+
+    def inverse(self, shift: Shift, names: tuple[str, ...], solver: Any = None) -> Definite:
+        # Only a shift that is one number is solved by the eigenvectors.
+        return _inverse(self, {name: shift_of(shift, name) for name in names}, names)
 
 
 @kernels.jit(static_argnums=2)

@@ -12,14 +12,13 @@ from jaxcurv._core import linalg
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
 from jaxcurv._estimation.options import Options
-from jaxcurv._tracing.model import trace
 
 Centre = tuple[dict[str, Array], Array]
 
 
 def centres(options: Options, params: PyTree, args: tuple) -> list[Centre]:
     """`(m, W)` for each centred loss, and for its imaginary part."""
-    model = trace(options.loss_fn, params, args, options.has_aux)
+    model = options.trace(params, args)
     if not any(mark.loss.centered for mark in model.marks):
         return []
     x = {name: model.param_values[name] for name in options.selected(params)}

@@ -21,7 +21,8 @@ from jaxcurv._tracing import derivatives
 from jaxcurv._tracing.evaluate import rerun
 from jaxcurv._tracing.graph import build
 from jaxcurv._tracing.linearity import check_linear, has_custom_vjp
-from jaxcurv._tracing.model import Mark, real_params, trace
+from jaxcurv._tracing.model import real_params
+from jaxcurv._tracing.terms import Mark
 
 
 def hessian_product(options: Options, params: PyTree, args: tuple, key: None) -> Product:
@@ -61,10 +62,12 @@ def hessian_product(options: Options, params: PyTree, args: tuple, key: None) ->
 def fisher_product(options: Options, params: PyTree, args: tuple, key: Array | None) -> Product:
     """`v ↦ Jᵀ M J v`, where `M` is the sum of the outer products of the mode's `√w · s`."""
     mode, axis_name = options.kind, options.axis_name
-    model = trace(options.loss_fn, own_params(params, axis_name), args, options.has_aux)
+    model = options.trace(own_params(params, axis_name), args)
     modes.check_marks(mode, model.marks)
     x = {name: model.param_values[name] for name in options.selected(params)}
     outputs, targets, push, pull = derivatives.linearize(model.outputs, x)
+    if mode.needs == "gradient":
+        targets = model.with_labels(targets, axis_name)
     wide = [y.astype(linalg.statistics_dtype(y.dtype)) for y in outputs]
     weights = model.weights(axis_name)
     roots = [modes.root_weight(w) for w in weights]

@@ -27,8 +27,7 @@ from jaxcurv._matrices.restricted import Restricted
 from jaxcurv._operators import centres, matvecs
 from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv._tracing.graph import build
-from jaxcurv._tracing.marks import mark_p
-from jaxcurv._tracing.model import trace
+from jaxcurv._tracing.model import read_loss
 
 # An operator over no more parameters than this is made dense, and solved exactly.
 MAX_DIRECT_SIZE = 1024
@@ -157,7 +156,7 @@ class _Batch(Operator):
             self.product,
             v,
             key=self.key,
-            only_marked=self.product is matvecs.fisher_product,
+            whole_loss=self.product is matvecs.hessian_product,
             order=functools.partial(_order_matters, outline),
         )
         return centres.shifted(product, v, means, -1)
@@ -201,9 +200,10 @@ def _order_matters(call: Bundle, batch: Bundle) -> str:
             causes.append(f'mode="{options.kind.name}" draws by position')
         elif "random_bits" in names:
             causes.append("loss_fn draws random numbers by position")
-        elif mark_p.name in names:
-            model = trace(options.loss_fn, params, batch.open(), options.has_aux)
-            if Plan(model, list(model.params), allow_unused=True).interacting():
+        else:
+            model = read_loss(options.loss_fn, params, batch.open(), options.has_aux)
+            model = model.only(x for x in model.terms if x.loss and not x.penalty)
+            if model.marks and Plan(model, list(model.params), allow_unused=True).interacting():
                 causes.append("batch norm ties the examples of a batch together")
 
     jax.eval_shape(look, call, batch)

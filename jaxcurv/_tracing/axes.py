@@ -6,7 +6,7 @@ not listed here keeps none.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -20,13 +20,70 @@ PAIRWISE = ("device_put", "optimization_barrier")
 PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 SUMS = ("reduce_sum", "psum", "psum_invariant")
 
-_ENTRYWISE = """
-abs acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex conj
-convert_element_type copy cos cosh digamma erf erf_inv erfc exp exp2 expm1 floor igamma
-igamma_grad_a igammac imag integer_pow layout_constraint lgamma log log1p log2 logistic mark name
-neg one_minus_square polygamma pvary real reduce_precision regularized_incomplete_beta rem reshard
-round rsqrt select_n sharding_constraint sign sin sinh sqrt square stop_gradient tan tanh zeta
-"""
+ENTRYWISE = [
+    "abs",
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "bessel_i0e",
+    "bessel_i1e",
+    "cbrt",
+    "ceil",
+    "clamp",
+    "complex",
+    "conj",
+    "convert_element_type",
+    "copy",
+    "cos",
+    "cosh",
+    "digamma",
+    "erf",
+    "erf_inv",
+    "erfc",
+    "exp",
+    "exp2",
+    "expm1",
+    "floor",
+    "igamma",
+    "igamma_grad_a",
+    "igammac",
+    "imag",
+    "integer_pow",
+    "layout_constraint",
+    "lgamma",
+    "log",
+    "log1p",
+    "log2",
+    "logistic",
+    "mark",
+    "name",
+    "neg",
+    "one_minus_square",
+    "polygamma",
+    "pvary",
+    "real",
+    "reduce_precision",
+    "regularized_incomplete_beta",
+    "rem",
+    "reshard",
+    "round",
+    "rsqrt",
+    "select_n",
+    "sharding_constraint",
+    "sign",
+    "sin",
+    "sinh",
+    "sqrt",
+    "square",
+    "stop_gradient",
+    "tan",
+    "tanh",
+    "zeta",
+]
 # These move entries only along an axis whose length they change.
 _RESIZING = "concatenate dynamic_slice dynamic_update_slice slice split tile"
 _CUMULATIVE = "cumlogsumexp cummax cummin cumprod cumsum"
@@ -137,7 +194,7 @@ def _stack(op: Op, index: int, axis: int) -> int | None:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(
-        [*BROADCASTING, *PAIRWISE, *_ENTRYWISE.split(), *_RESIZING.split()],
+        [*BROADCASTING, *PAIRWISE, *ENTRYWISE, *_RESIZING.split()],
         lambda op, index, axis: axis,
     ),
     **dict.fromkeys([*_CUMULATIVE.split(), "top_k"], _except("axis")),
@@ -193,3 +250,22 @@ def spans(op: Op) -> tuple[list[tuple[int, int, int]], list[tuple[int, int, int]
 
     before, after = op.inputs[0].shape, op.outputs[0].shape
     return of(before, op.params["dimensions"] or range(len(before))), of(after, range(len(after)))
+
+
+def origins(node: Node, axis: int) -> Iterator[tuple[Node, int]]:
+    """The inputs and constants, each with its axis, that `axis` of `node` is proved to be."""
+    pending, seen = [(node, axis)], set()
+    while pending:
+        if (place := pending.pop()) in seen:
+            continue
+        seen.add(place)
+        (node, axis), op = place, place[0].op
+        if op is None and not node.links:
+            yield place
+        elif op and op.name == "reshape":
+            before, after = spans(op)
+            pending += [(op.inputs[0], x[0]) for x in before if x[1:] == after[axis][1:]]
+        else:
+            for i, source in enumerate(node.links or (op.inputs if op else ())):
+                if (own := kept_axis(node, i, axis)) is not None:
+                    pending.append((source, own))

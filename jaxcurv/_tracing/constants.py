@@ -1,8 +1,9 @@
-"""Works out, while tracing, the integers that do not depend on any input."""
+"""Works out, while tracing, the numbers that do not depend on any input."""
 
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcurv._tracing.graph import Node, Op
@@ -57,3 +58,35 @@ def known_entries(node: Node, depth: int = 12) -> np.ndarray:
         operands = (known_entries(x, depth - 1) for x in node.op.inputs)
         value = _RULES[node.op.name](node.op, *operands)
     return np.broadcast_to(value, node.shape)
+
+
+# The operations whose result has one value throughout if their operands have.
+_FOLDS: dict[str, Callable[..., float]] = {
+    **dict.fromkeys(
+        ("broadcast_in_dim", "convert_element_type", "copy", "pvary", "reshape", "squeeze"), float
+    ),
+    **{"add": np.add, "div": np.divide, "max": np.maximum, "mul": np.multiply, "sub": np.subtract},
+    **{"log": np.log, "neg": np.negative, "sqrt": np.sqrt, "square": np.square},
+}
+
+
+def literal(node: Node, depth: int = 8) -> float | None:
+    """The real number that every entry of `node` is, if that is known while tracing."""
+    value, op = node.constant, node.op
+    if value is not None:
+        if node.mutable or isinstance(value, jax.core.Tracer) or not 0 < node.size <= 2**16:
+            return None
+        if not any(jnp.issubdtype(node.aval.dtype, x) for x in (jnp.floating, jnp.integer, bool)):
+            return None
+        entries = np.asarray(value, float).ravel()
+        return float(entries[0]) if (entries == entries[0]).all() else None
+    if not depth or op is None or node.links or op.name not in _FOLDS:
+        return None
+    operands = []
+    for x in op.inputs:
+        if (found := literal(x, depth - 1)) is None:
+            return None
+        operands.append(found)
+    with np.errstate(all="ignore"):
+        found = float(_FOLDS[op.name](*operands))
+    return found if node.inexact else float(np.trunc(found))

@@ -1,365 +1,390 @@
-"""Reads off a traced function the count by which its mean over a batch divides.
+"""Reads each value of a program as sums over the batch, each divided by its counts.
 
-A mean is a sum of terms, each `Σ (what an example gives) · factor`. The factor is made of numbers
-that the shapes fix, such as `1/n`, and of sums over the batch, such as a mask's. Its inverse is the
-term's count, up to a constant that all batches share. So no one division is taken for the mean's.
+A *count* is a length that grows with the batch, or a sum over it such as a mask's. Counts follow
+products and sums forward, so they are found in a backward pass too, whose first cotangent they
+divide. A mean that goes back into the examples, as in batch norm, uses up its own count.
 """
 
-import functools
 import itertools
-import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jaxcurv._core import compat, trees
+from jaxcurv._tracing import axes, growth, views
+from jaxcurv._tracing.constants import literal
+from jaxcurv._tracing.graph import Node, Op, Program, downstream, has_derivative, walk
+from jaxcurv._tracing.growth import Growth, Length
+from jaxcurv._tracing.model import Model, read_loss
+from jaxcurv._tracing.terms import Term
 
-from jaxcurv._core import trees
-from jaxcurv._core.trees import Bundle
-from jaxcurv._tracing import axes, views
-from jaxcurv._tracing.evaluate import Evaluator, Scope, private_copies, read
-from jaxcurv._tracing.graph import (
-    Node,
-    Op,
-    build,
-    downstream,
-    has_derivative,
-    lengths,
-    needed,
-    walk,
-)
+# The batch's own length, by which whatever mixes its examples is averaged.
+EXAMPLES = Length(0.0)
+EXTREMES = ("reduce_max", "reduce_min", "reduce_or", "reduce_and")
+_SUMS = {"reduce_sum", "scatter-add", "scatter_add", *axes.PRODUCTS}
+_ADDITIONS = {"add", "add_any", "sub", "concatenate", "stack", "complex"}
+_LINEAR = {
+    *views.RULES,
+    *("conj", "cumsum", "dynamic_slice", "dynamic_update_slice", "gather", "imag", "neg", "pad"),
+    *("real", "reduce_sum", "scatter", "scatter-add", "scatter_add", "stop_gradient"),
+}
+_POWERS = {"square": 2.0, "sqrt": 0.5, "rsqrt": -0.5}
+# Past this many parts, as in a loop that divides at each step, a value counts as `bent`.
+_MOST_PARTS = 64
 
-_MOVES = {*views.RULES, "neg", "stop_gradient"} - {"mark"}
-_SUMS = {"add", "add_any", "sub", "select_n", "reduce_sum", "cumsum", "pad"}
-_PRODUCTS = {"mul", "dot_general"}
+Factors = tuple[tuple[Length | Node, float], ...]
 
 
-class _Term(NamedTuple):
-    """`number / Π divisors`, times a sum over examples if it is `summed`.
+class Part(NamedTuple):
+    """One addend of a value: the product of `factors`, each a count with its power, and of `sums`
+    sums over the batch.
 
-    `within` is the part of `number` that takes means along other axes than the first, and `size`
-    that of the marked losses in the term. `sound` is false if it is not of this form.
+    Attributes:
+        once: Whether it has nothing of the batch but those factors.
+        bent: Whether it has a function of sums too, such as the root of a mean.
+        curved: Whether the parameters move those.
+        term: The term of a loss that it comes from, where those are followed.
     """
 
-    number: float | None = None
-    within: float = 1.0
-    divisors: tuple[Node, ...] = ()
-    size: int = 0
-    summed: bool = False
-    sound: bool = True
+    factors: Factors = ()
+    sums: int = 0
+    once: bool = False
+    bent: bool = False
+    curved: bool = False
+    term: Any = None
 
-    def times(self, other: "_Term") -> "_Term":
-        numbers = [x for x in (self.number, other.number) if x is not None]
-        return _Term(
-            math.prod(numbers) if numbers else None,
-            self.within * other.within,
-            self.divisors + other.divisors,
-            max(self.size, other.size),
-            self.summed or other.summed,
-            self.sound and other.sound and not (self.summed and other.summed),
+    def times(self, other: "Part") -> "Part":
+        sums, once = self.sums + other.sums, self.once and other.once
+        flags = self.bent or other.bent or sums > 1, self.curved or other.curved
+        term = self.term or other.term
+        return Part(self.factors + other.factors, min(sums, 2), once, *flags, term)
+
+
+Parts = frozenset[Part]
+_PLAIN, _ONCE = frozenset([Part()]), frozenset([Part(once=True)])
+_AVERAGED = frozenset([Part(((EXAMPLES, -1),), 1)])
+
+
+def _local(power: float) -> Parts:
+    """A factor that grows as the batch's length to this `power`, and is no sum to add up."""
+    return frozenset([Part(((EXAMPLES, power),), once=True)]) if power else _ONCE
+
+
+def _product(first: Parts, second: Parts) -> Parts:
+    if first in (_PLAIN, _ONCE) and all(x.once <= (first == _ONCE) for x in second):
+        return second
+    return frozenset(itertools.starmap(Part.times, itertools.product(first, second)))
+
+
+class Counts:
+    """Those of a program with the inputs `batch` and `params`. `terms` names some nodes' parts.
+
+    Attributes:
+        whole: The values that have no meaning for several batches but a weighted sum of theirs.
+        moving: Those that have a derivative with respect to `params`.
+        varying: Those that change as the batch grows.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        grown: Growth,
+        batch: Sequence[Node],
+        params: Iterable[Node],
+        terms: Mapping[Node, Any] | None = None,
+        divides: bool = True,
+    ) -> None:
+        self.rows, self.lengths, self.terms = grown.rows, grown.lengths, terms or {}
+        self.batch, self.divides = set(batch), divides
+        self.ops = [op for op in walk(program.ops) if not _in_rule(op) and op.name != "emit"]
+        self.moving = downstream(self.ops, (x for x in params if x.inexact), has_derivative)
+        self.varying = downstream(self.ops, [*self.lengths, *self.rows, *self.terms])
+        # The second have a statistic of the batch in them, such as its mean or its maximum.
+        self.whole, self._mixed = set[Node](), set[Node]()
+        self._parts: dict[Node, Parts] = dict.fromkeys(self.rows & self.batch, _PLAIN)
+        self._of_sums: set[Length | Node] = set()  # The counts that divide a sum of losses.
+        self._degrees: dict[Node, float] = {}
+        # Each further round carries the news back to the start of the loops.
+        for _ in range(4 if any(op.name == "scan" for op in self.ops) else 1):
+            before = dict(self._parts)
+            self._run(program)
+            if before == self._parts:
+                break
+
+    def parts(self, node: Node) -> Parts:
+        """The addends of `node`. Zero has none."""
+        if node in self._parts:
+            return self._parts[node]
+        if (length := self.lengths.get(node)) and self.divides:
+            if length.power == 1 and node not in self.rows:
+                return frozenset([Part(sums=1)])
+            return frozenset([Part(((self._key(node), length.power or 1),), once=True)])
+        if node in self.varying and node.op:
+            return frozenset()  # A loop has yet to reach it.
+        return frozenset() if literal(node) == 0 else _ONCE
+
+    def degree(self, x: Node | Length | Factors) -> float:
+        """The power of `k` by which it grows if the batch is repeated `k` times."""
+        if isinstance(x, Length):
+            return 1
+        if isinstance(x, tuple):
+            return sum(power * self.degree(key) for key, power in x)
+        if x in self.lengths:
+            return self.lengths[x].power or 1
+        return self._degrees.get(x, int(x in self.batch and not x.inexact))
+
+    def classes(self, parts: Iterable[Part]) -> list[Factors]:
+        """The distinct inverse counts of those `parts` that are of the examples."""
+        return sorted({self.simplified(x.factors) for x in parts if not x.once}, key=self._order)
+
+    def simplified(self, factors: Factors) -> Factors:
+        """`factors`, with each count once. What divides by two, as a mean over pairs does, or by
+        the root of one, mixes the examples."""
+        powers: dict[Length | Node, float] = {}
+        for key, power in factors:
+            powers[key] = powers.get(key, 0) + power
+        own = tuple((key, power) for key, power in powers.items() if power)
+        if self.is_plain(own):
+            degree = self.degree(own)
+            return () if not degree else own if degree == -1 else ((EXAMPLES, -1),)
+        return tuple(sorted(own, key=lambda x: self._order((x,))))
+
+    def _order(self, factors: Factors) -> list:
+        """By the program alone, so that all batches have one order."""
+        ops = (key.op if isinstance(key, Node) else None for key, _ in factors)
+        return [self.ops.index(op) if op else -1 for op in ops]
+
+    def adds_up(self, factors: Factors) -> bool:
+        """Whether the count `1 / factors` of several batches is the sum of theirs."""
+        nodes = [(key, power) for key, power in factors if isinstance(key, Node)]
+        exact = not any(key.offset for key, _ in factors if isinstance(key, Length))
+        parts = [x for key, _ in nodes if key in self.varying for x in self.parts(key)]
+        plain = all(x.sums == 1 and not x.bent and self.is_plain(x.factors) for x in parts)
+        powers = [power for _, power in nodes]
+        return exact and plain and powers in ([], [-1]) and self.degree(factors) == -1
+
+    @staticmethod
+    def is_plain(factors: Factors) -> bool:
+        """Whether they are lengths in proportion to the batch's."""
+        return all(isinstance(key, Length) and not key.offset for key, _ in factors)
+
+    def _key(self, node: Node) -> Length | Node:
+        length = self.lengths.get(node)
+        return node if length is None else length._replace(power=1) if length.power else EXAMPLES
+
+    def _run(self, program: Program) -> None:
+        for op in program.ops:
+            if op.name in ("scan", "cond", "remat"):
+                for body in op.bodies:
+                    for node in body.inputs if op.name == "scan" else ():
+                        self._set(node, op, node.links)
+                    self._run(body)
+                for node in op.outputs if op.name != "remat" else ():
+                    self._set(node, op, node.links)
+            elif op.name != "emit":
+                for i, node in enumerate(op.outputs):
+                    self._set(node, op, op.inputs[i : i + 1] if op.name in axes.PAIRWISE else None)
+
+    def _set(self, node: Node, op: Op, sources: list[Node] | None) -> None:
+        if node not in self.varying or node in self.batch:
+            return
+        inputs = op.inputs if sources is None else sources
+        into_rows = node in self.rows or not self.rows.isdisjoint(inputs)
+        if not self._mixed.isdisjoint(inputs) or (op.name == "sort" and not op.params["dimension"]):
+            self._mixed.add(node)
+        if sources is None:
+            parts = self._compute(node, op, into_rows)
+        else:
+            parts = frozenset().union(*(self._read(x, node, into_rows) for x in sources))
+        if into_rows and node not in self.rows:
+            parts = self._summed(node, op, parts)
+        elif into_rows:
+            parts = frozenset(x._replace(once=False) if x.once else x for x in parts)
+        if node in self.terms:
+            parts = frozenset([Part(once=node not in self.rows, term=self.terms[node])])
+        if len(parts) > _MOST_PARTS + len(self.terms):
+            parts = frozenset([Part(bent=True)])
+        self._parts[node] = parts
+        if node not in self.rows and node not in self._degrees:
+            own = [x.sums + self.degree(x.factors) for x in parts]
+            linear = own and not any(x.bent for x in parts)
+            self._degrees[node] = max(own if linear else map(self.degree, inputs), default=0)
+
+    def _summed(self, node: Node, op: Op, parts: Parts) -> Parts:
+        """Those of a value that takes the examples' values together."""
+        self.whole.add(node)
+        adds = op.name in _SUMS or any(x.factors for x in parts)
+        if op.name == "scan" and node in op.outputs:
+            last = op.bodies[0].outputs[op.outputs.index(node)]
+            adds |= bool(last.op and last.op.name in _ADDITIONS)
+        if adds or (not self.divides and op.name not in EXTREMES):
+            return frozenset(x._replace(sums=1, once=False) for x in parts)
+        self._mixed.add(node)
+        terms = {x.term for x in parts} or {None}
+        if op.name in EXTREMES:
+            return frozenset(Part(bent=True, curved=node in self.moving, term=x) for x in terms)
+        return frozenset(x._replace(term=term) for x in _AVERAGED for term in terms)
+
+    def _read(self, source: Node, node: Node, into_rows: bool) -> Parts:
+        """The parts of an operand. What is of the whole batch is, in an example, a number."""
+        parts = self.parts(source)
+        if not into_rows or source in self.rows or source not in self.varying:
+            return parts
+        keys = (key for x in parts for key, _ in x.factors if isinstance(key, Node))
+        if any(key.size > 1 and key not in self._of_sums for key in keys):
+            self._mixed.add(node)  # Class weights that are counted in the batch.
+            return _local(self.degree(source))
+        if all(x.once for x in parts):
+            return parts
+        counts = self._is_count(source) and source not in self.moving
+        if counts and self.degree(source) > 0 and source.size == 1:
+            return self._count(source, 1)
+        self._mixed.add(node)
+        # The slope of a function of sums scales with the batch, and a batch's deviation does not.
+        scales = bool(self.degree(source))
+        return frozenset(
+            Part(x.factors[: len(x.factors) - x.sums], curved=x.curved and scales and not x.sums)
+            for x in parts
+        )
+
+    def _is_count(self, node: Node) -> bool:
+        if (
+            not self.divides
+            or node in self._mixed
+            or (node in self.rows and node not in self.lengths)
+        ):
+            return False
+        if node in self.lengths or node not in self.varying:
+            return bool(self.degree(node)) and (node in self.lengths or not node.shape)
+        is_mean = node.size == 1 and all(not x.bent for x in self.parts(node))
+        return bool(self.degree(node)) or (is_mean and any(x.sums for x in self.parts(node)))
+
+    def _count(self, source: Node, power: float) -> Parts:
+        """The part that is `source` to a `power`."""
+        while source.op and source.op.name in views.RULES and len(source.op.inputs) == 1:
+            if source.op.name in ("slice", "split", "unstack"):
+                break
+            source = source.op.inputs[0]
+        power *= self.lengths[source].power or 1 if source in self.lengths else 1
+        return frozenset([Part(((self._key(source), power),), once=True)])
+
+    def _compute(self, node: Node, op: Op, into_rows: bool) -> Parts:
+        name, inputs = op.name, op.inputs[: 1 if op.name == "mark" else None]
+        power = op.params["y"] if name == "integer_pow" else _POWERS.get(name)
+        power = literal(inputs[1]) if name == "pow" else power
+        inputs = inputs[:1] if power else inputs
+        if power == 2 and (root := _under_root(inputs[0])):  # A squared norm.
+            return self._read(root, node, into_rows)
+        if name == "div" or (power and power < 0):
+            above = self._read(inputs[0], node, into_rows) if name == "div" else _ONCE
+            below = self._inverse(inputs[-1], power or -1, node, into_rows)
+            if not into_rows and inputs[0] in self.moving:
+                self._of_sums.update(key for x in below for key, _ in x.factors)
+            return _product(above, below)
+        if name == "mul" or name in axes.PRODUCTS:
+            product = _product(*(self._factor(x, node, into_rows) for x in inputs[:2]))
+            curved = not into_rows and all(map(self._moves_with_sums, inputs))
+            return frozenset(x._replace(curved=True) for x in product) if curved else product
+        inputs = inputs[name == "select_n" :]
+        numbers = [x for x in inputs if x.inexact or not node.inexact] or inputs[:1]
+        own = [self._read(x, node, into_rows) for x in numbers]
+        if name in _ADDITIONS or name == "select_n":
+            return frozenset().union(*own) if own else _PLAIN
+        if not into_rows and name in _LINEAR:
+            return frozenset().union(*own)
+        if not into_rows:
+            return self._bent(node, numbers, power)
+        if power:
+            scaled = ((tuple((k, p * power) for k, p in x.factors), x.term) for x in own[0])
+            return frozenset(Part(factors, term=term) for factors, term in scaled)
+        if name not in _LINEAR and name in axes.ENTRYWISE:
+            return frozenset(Part(term=x.term) for x in own[0]) or _PLAIN
+        ranks = (
+            name.startswith("scatter") and inputs[1] in self._mixed and inputs[1] not in self.rows
+        )
+        if ranks and node in self.rows and not any(x.factors for x in own[-1]):
+            return _local(-1)  # The cotangent of a batch's hardest examples.
+        # Any other operation is taken to be linear in an operand that a count divides.
+        counted = frozenset(x for parts in own for x in parts if x.factors or x.term)
+        return counted or (_PLAIN if any(own) or name not in _LINEAR else frozenset())
+
+    def _moves_with_sums(self, node: Node) -> bool:
+        return node in self.moving and any(not x.once for x in self.parts(node))
+
+    def _factor(self, source: Node, node: Node, into_rows: bool) -> Parts:
+        if source in self.lengths and self.divides:
+            return self._count(source, 1)
+        return self._read(source, node, into_rows)
+
+    def _inverse(self, source: Node, power: float, node: Node, into_rows: bool) -> Parts:
+        bare = source
+        while bare.op and bare.op.name in ("broadcast_in_dim", "convert_element_type"):
+            bare = bare.op.inputs[0]
+        length = self.lengths.get(bare)
+        if length and length.offset and node in self._mixed:  # As of all but the hardest example.
+            return _local(power)
+        fits = (bare.size == 1 and bare in self.varying) or bare in self.lengths or not into_rows
+        if self._is_count(bare) and fits:
+            self.whole.update([node] * (bare not in self.varying))
+            return self._count(bare, power)
+        if bare in self.rows or bare not in self.varying:
+            return _ONCE
+        if into_rows or not self.divides or (bare in self._mixed and bare not in self.moving):
+            # A batch's variance or maximum is a part of its weights.
+            (self._mixed if into_rows else self.whole).add(node)
+            return _local(power * self.degree(bare) * self.divides)
+        return self._bent(node, [source], power)
+
+    def _bent(self, node: Node, inputs: list[Node], power: float | None) -> Parts:
+        """Those of a nonlinear function of values that are of the whole batch."""
+        flags = {"bent": True, "curved": any(map(self._moves_with_sums, inputs))}
+        if power and len(inputs) == 1 and node.op and node.op.name != "div":
+            self._degrees[node] = power * self.degree(inputs[0])
+        elif node.op and node.op.name == "div":
+            self._degrees[node] = self.degree(node.op.inputs[0]) - self.degree(inputs[0])
+        named = (x for source in inputs for x in self.parts(source) if x.term)
+        return frozenset(x._replace(**flags) for x in named) or frozenset(
+            [Part()._replace(**flags)]
         )
 
 
-class Count(NamedTuple):
-    """How much a batch counts, and what must be the same in all batches for that to be right.
-
-    Attributes:
-        count: The batch's weight.
-        within: The factor of it that comes from the lengths of the examples themselves.
-        ratios: A checksum of the ratios between the counts of the terms.
-        size: The number of marked losses, or 0 if the count is seen to be of something else.
-        per_loss: The count over that number, where all arrays have one length; otherwise 1.
-        is_sum: Whether a term divides by nothing.
-        is_mean: Whether all terms are means or sums at all.
-    """
-
-    count: Array  # type: ignore[assignment]
-    within: Any = 1.0
-    ratios: Any = 0.0
-    size: Any = 0
-    per_loss: Any = 1.0
-    is_sum: Any = False
-    is_mean: Any = True
+def _under_root(node: Node) -> Node | None:
+    while node.op and node.op.name == "copy":
+        node = node.op.inputs[0]
+    return node.op.inputs[0] if node.op and node.op.name == "sqrt" else None
 
 
-class _Inline(Evaluator):
-    """Leaves in the scope what `remat` computes."""
-
-    def _remat(self, op: Op, args: list, scope: Scope) -> Iterable:
-        self.run(op.bodies[0], scope)
-        return ()
+def _in_rule(op: Op) -> bool:
+    return any(x.name in compat.CUSTOM_CALLS for x in op.ancestors)
 
 
-def _literal(node: Node) -> float | None:
-    """The factor of a value that is the same for all batches of one shape, if it has one."""
-    op, known = node.op, node.constant is not None and not node.mutable
-    if known and not isinstance(node.constant, jax.core.Tracer):
-        values = np.unique(abs(np.asarray(node.constant)))
-        return float(values[0]) if len(values) == 1 else None
-    if op is None or node.links or op.name not in (*_MOVES, "mul", "div", "reduce_sum", "max"):
-        return None
-    x, *rest = map(_literal, op.inputs)
-    if op.name == "reduce_sum":
-        return (x or 1) * op.inputs[0].size / max(node.size, 1)
-    if op.name in _MOVES or rest == [None]:
-        return x
-    y, x = rest[0] or 0.0, 1.0 if x is None else x
-    return {"mul": x * y, "div": x / (y or 1), "max": max(x, y)}[op.name]
+def of_terms(
+    loss_fn: Callable, params: Any, args: tuple, has_aux: bool, unbound: Sequence = ()
+) -> dict[Term, str]:
+    """The terms of a loss on one batch, each with its count in words; empty if it has none."""
+    arrays, with_arrays = trees.select(args, trees.is_array)
 
+    def read(arrays: list) -> Model:
+        return read_loss(loss_fn, params, with_arrays(arrays), has_aux, unbound)
 
-def _differentiates(nodes: Iterable[Node], sources: Iterable[Node]) -> bool:
-    """Whether any of `nodes` has a derivative with respect to one of `sources`."""
-    return not needed(nodes, has_derivative).isdisjoint(x for x in sources if x.inexact)
+    model = read(arrays)
+    program = model.program
+    inputs = program.inputs[len(program.inputs) - len(arrays) :]
+    sites = {x.op.outputs[0]: term for term in model.terms for x in term.sites}
+    found = dict.fromkeys(model.terms, "")
 
+    def look(grown: Growth, terms: Iterable[Term], length: str) -> None:
+        counts = Counts(program, grown, inputs, model.params.values(), sites)
+        for part in counts.parts(program.outputs[0]):
+            factors = counts.simplified(part.factors)
+            if part.term in terms and counts.degree(factors) < 0:
+                sums = any(isinstance(key, Node) for key, _ in factors)
+                found[part.term] = "the sum of its weights" if sums else length
 
-class Means:
-    """The means that `f(*args, *batch, **options)` takes. `call` holds those three."""
-
-    def __init__(self, call: Bundle, batch: Bundle) -> None:
-        def run(batch: Bundle, call: Bundle) -> Any:
-            f, args, options = call.open()
-            return Bundle.of(f(*args, *batch.open(), **options))
-
-        self.batch, self.values = batch, jax.tree.leaves((batch, call))
-        jaxpr, self.outline = jax.make_jaxpr(run, return_shape=True)(batch, call)
-        self.program = program = build(jaxpr)
-        self.ops, self.inputs = list(walk(program.ops)), program.inputs[: len(batch.arrays)]
-        self.varying = downstream(self.ops, self.inputs)
-        self.marks = {op.outputs[0] for op in self.ops if op.name == "mark"} & self.varying
-        self.marked = downstream(self.ops, self.marks)
-        f, args, _ = call.open()
-        start, stop = (len(Bundle.of((batch, f, args[:n])).arrays) for n in (0, 1))
-        self.params = program.inputs[start:stop]
-        self._found: dict[tuple[Node, bool], list[_Term]] = {}
-        self._pools, self._leads = functools.cache(self._pools), functools.cache(self._leads)  # type: ignore[method-assign]
-
-    def _leads(self, node: Node, axis: int) -> bool:
-        """Whether this axis is proved to be the first of one of the batch's arrays."""
-        op = node.op
-        for i, x in enumerate(node.links[:1] or (op.inputs if op else ())):
-            compares = op and op.name in ("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not")
-            own = axis if compares and x.shape == node.shape else axes.kept_axis(node, i, axis)
-            if own is not None and own >= 0 and x in self.varying and self._leads(x, own):
-                return True
-        return axis == 0 and node in self.inputs
-
-    def _pools(self, node: Node) -> bool:
-        """Whether each entry of a value that depends on the batch belongs to all of it."""
-        op = node.op
-        if not node.shape and not (op and (op.scans or op.name == "scan")):
-            return True
-        if op and op.name == "reduce_sum":
-            return any(self._leads(op.inputs[0], axis) for axis in op.params["axes"])
-        if not op or node.links or op.name not in (*_MOVES, "mul", "add", "max", "select_n"):
-            return False
-        # A selection's first operand only guards it.
-        operands = op.inputs[op.name == "select_n" :]
-        return all(self._pools(x) for x in operands if x in self.varying)
-
-    def _inverse(self, node: Node, within: bool) -> _Term:
-        """`1 / node`."""
-        op = node.op
-        if node not in self.varying:
-            number = 1 / (_literal(node) or 1)
-            return _Term(number, number if within else 1)
-        if op and op.name == "broadcast_in_dim":
-            return self._inverse(op.inputs[0], within)
-        if self._pools(node) or (op and op.name == "scan" and not op.scans and not node.shape):
-            hidden = any(x.name != "remat" for x in op.ancestors) if op else False
-            sound = not hidden and not _differentiates([node], self.marks)
-            return _Term(divisors=(node,) if sound else (), sound=sound)
-        if op and op.name == "mul":
-            return _Term.times(*(self._inverse(x, within) for x in op.inputs))
-        return _Term()
-
-    def _terms(self, node: Node, top: bool) -> list[_Term]:
-        """Those of `node`. At the `top`, no sum over examples lies between it and the result."""
-        if (node, top) not in self._found and node in self.varying:
-            self._found[node, top] = []  # A loop's carry leads back to itself.
-            self._found[node, top] = self._expand(node, top)
-        return self._found.get((node, top), [])
-
-    def _expand(self, node: Node, top: bool) -> list[_Term]:
-        op, name = node.op, node.op.name if node.op else ""
-
-        def terms(nodes: Iterable[Node], top: bool = top) -> list[_Term]:
-            return [*dict.fromkeys(x for y in nodes for x in self._terms(y, top))]
-
-        def factors(x: Node, top: bool = top) -> list[_Term]:
-            return terms([x], top) if x in self.varying else [_Term(_literal(x))]
-
-        # Below the top, an unmarked sum is the model's own.
-        adds = top or node in self.marked or name in ("select_n", "reduce_sum")
-        if node.links and adds:
-            return terms(node.links)
-        if op and name == "reduce_sum":
-            summed = self._pools(node)
-            return [
-                x._replace(summed=x.summed or summed) for x in terms(op.inputs, top and not summed)
-            ]
-        if op and (name in _MOVES or (name in _SUMS and adds)):
-            return terms(op.inputs[name == "select_n" :])
-        if op and name in _PRODUCTS and (name == "mul" or adds or not node.shape):
-            sides = (factors(x, top and name == "mul") for x in op.inputs)
-            return list(itertools.starmap(_Term.times, itertools.product(*sides)))
-        if op and name == "div":
-            source = op.inputs[0].op
-            within = bool(source and source.name == "reduce_sum" and 0 not in source.params["axes"])
-            return [x.times(self._inverse(op.inputs[1], within)) for x in factors(op.inputs[0])]
-        if op and name == "integer_pow" and op.params["y"] == -1:
-            return [self._inverse(op.inputs[0], False)]
-        size = node.size * math.prod(lengths(op.scans)) if op and node in self.marked else 0
-        if not (op and top and name != "mark" and self._pools(node)):
-            return [_Term(size=size, sound=not self._ranks(node))]
-        # A function of a sum, such as a squared norm, may be a sum too. One of a mean is no mean.
-        summed = any(map(self._is_total, needed([node]) & self.varying))
-        return [_Term(size=size, summed=summed, sound=not (size or self._is_mean(node)))]
-
-    def _ranks(self, node: Node) -> bool:
-        """Whether `node` orders the examples of a batch, as to keep the hardest."""
-        op = node.op
-        if op is None or op.name not in ("sort", "top_k") or op.scans:
-            return False
-        axis = op.params.get("dimension", op.params.get("axis", -1)) % len(node.shape)
-        return len(node.shape) == 1 or self._leads(op.inputs[0], axis)
-
-    def _is_statistic(self, divisor: Node) -> bool:
-        """Whether it is a maximum or a variance: no sum of what each example gives by itself."""
-        own = needed([divisor]) & self.varying
-        names = {x: x.op.name for x in own if x.op and not x.shape and self._pools(x)}
-        totals = [x for x, name in names.items() if name == "reduce_sum"]
-        fed_back = (x for x in downstream(self.ops, totals) & own if x.shape and self._leads(x, 0))
-        return any(name in ("reduce_max", "reduce_min") for name in names.values()) or any(fed_back)
-
-    def _is_total(self, node: Node) -> bool:
-        """Whether `node` is a sum, or one beside a size, as in `size - padding.sum()`."""
-        op = node.op
-        if op and op.name == "add":
-            length = trees.batch_length(self.batch.arrays) or 1
-            return any(x and x % length == 0 for x in map(_literal, op.inputs))
-        if op and op.name == "sub":
-            return _literal(op.inputs[0]) is not None
-        return bool(op and op.name == "reduce_sum")
-
-    def _counts_another_array(self, count: float) -> bool:
-        """Whether the losses are divided by some array's length, as a graph's nodes by graphs."""
-        ops = [op for op in self.ops if op.name == "div" and op.outputs[0] in self.marked]
-        divisors = [count, *filter(None, (_literal(op.inputs[1]) for op in ops))]
-        sizes = [len(x) for x in trees.batch_arrays(self.batch.arrays) if len(x)]
-        return any(round(x, 3) % n == 0 for x in divisors for n in sizes if n > 1 or x == 1)
-
-    def _is_mean(self, node: Node, depth: int = 8) -> bool:
-        """Whether `node` is made, entry by entry, of a sum over the batch and a division."""
-        op = node.op
-        if not depth or node not in self.varying:
-            return False
-        if op is None or (node.links and op.name != "scan"):
-            return any(self._is_mean(x, depth - 1) for x in node.links)
-        if op.name in ("reduce_max", "reduce_min"):
-            return self._pools(node)
-        if not node.shape and any(x.divisors for x in self._terms(node, True)):
-            return True
-        sums = [x.op for x in op.inputs if x.op and x.op.name == "reduce_sum" and x in self.varying]
-        if op.name in ("div", "mul") and sums:
-            shape, terms = sums[0].inputs[0].shape, self._terms(node, True)
-            counts = [math.prod(x) for x in itertools.product(*((1, n) for n in shape))]
-            numbers = [x.number or 0 for x in terms] + [1 / (_literal(op.inputs[1]) or np.inf)]
-            if any(x.divisors for x in terms) or np.isclose(np.outer(counts, numbers), 1).any():
-                return True
-        entrywise = [x for x in op.inputs if x.size <= node.size and op.name not in axes.PRODUCTS]
-        return any(self._is_mean(x, depth - 1) for x in entrywise)
-
-    def _count(self, node: Node | None, only_marked: bool = False, derived: bool = False) -> Count:
-        """If the result is `derived` from `node`, the parameters must not move its divisors."""
-        terms = [x for x in self._terms(node, True) if x.number != 0] if node else []
-        terms = [x for x in terms if x.size or not only_marked or not self.marked]
-        moves = derived and _differentiates([y for x in terms for y in x.divisors], self.params)
-        is_mean = all(x.sound for x in terms) and not moves
-        is_sum = is_mean and any(x.size > 1 and x.number is None and not x.divisors for x in terms)
-        terms = [x for x in terms if x.size or x.number or x.divisors]
-        shared = len({len(x) for x in trees.batch_arrays(self.batch.arrays)}) < 2
-        if not terms or (shared and not any(x.size or x.divisors for x in terms)):
-            return Count(jnp.asarray(trees.batch_length(self.batch.arrays), float), is_mean=is_mean)
-        scope: dict = private_copies(self.program)
-        scope.update(zip(self.program.inputs, self.values, strict=True))
-        live = needed(x for term in terms for x in term.divisors)
-        _Inline(live).run(self.program, scope)
-        counts, ratios = [], []
-        for term in terms:
-            count = jnp.asarray(1 / (term.number or 1), float)
-            for divisor in term.divisors:
-                count *= abs(jnp.ravel(read(scope, divisor))).astype(float)
-            own = needed(term.divisors, lambda x: not self._is_total(x)) & self.varying
-            if len(sums := [x for x in own if self._is_total(x) and x in scope]) == 1:
-                # `maximum(mask.sum(), 1)` only guards a batch of padding, which counts as nothing.
-                total = abs(jnp.ravel(scope[sums[0]])).astype(float)
-                count = jnp.where(total.any(), count, 0)
-                # An epsilon may move a count by a thousandth, ten times what the checksum may move.
-                ratios += [jnp.log(count.sum() / total.sum()) / 10] * (sums[0].op.name != "sub")
-            if len(term.divisors) == 1 and self._is_statistic(*term.divisors):
-                ratios += [jnp.log(abs(read(scope, *term.divisors)).sum())]
-            counts.append(jnp.ravel(count))
-        every = jnp.nan_to_num(jnp.concatenate(counts))
-        logs = jnp.log(jnp.maximum(every / every.max(), 1e-30))
-        shares = np.cos(np.arange(len(every))) + 2
-        checksum = jnp.average(logs, weights=shares)
-        checksum += jnp.nan_to_num(sum(ratios)) / max(len(ratios), 1)
-        fixed, size = max(1 / (x.number or 1) for x in terms), max(x.size for x in terms)
-        if any(x.divisors for x in terms) or (not shared and self._counts_another_array(fixed)):
-            size = 0
-        within, per_loss = 1 / min(x.within for x in terms), fixed / size if size and shared else 1
-        found = Count(every.max(), within, checksum, size, per_loss, is_sum, is_mean)
-        return jax.lax.stop_gradient(found)
-
-    def of_loss(self, only_marked: bool) -> Count:
-        """That of the first result, or of its marked terms."""
-        return self._count(self.program.outputs[0], only_marked, derived=not only_marked)
-
-    def _divisors(self, node: Node | None) -> frozenset[Node]:
-        return frozenset(y for x in (self._terms(node, True) if node else ()) for y in x.divisors)
-
-    def _losses(self) -> tuple[Node | None, list[Node]]:
-        """The loss behind the gradients, and all totals that are results or served nothing else."""
-        outputs = self.program.outputs
-        used = {*outputs, *(x for op in self.ops for x in op.inputs)}
-        # The backward pass of a quotient or of a function of the loss may use the total itself.
-        last = [x for op in self.program.ops for x in op.outputs if not x.shape][::-1]
-        fits = (lambda x: x in self.marked) if self.marked else self._is_mean
-        behind = needed(x for x in outputs if x.shape)
-
-        def distance(x: Node) -> int:
-            """A metric may be unused too, but gradients divide by their own loss's counts."""
-            return 1 if not self._divisors(x) else 0 if self._divisors(x) <= behind else 2
-
-        unused = sorted((x for x in last if x not in used), key=distance)
-        totals = [x for x in (*outputs[:1], *unused, *outputs) if not x.shape]
-        return next(filter(fits, totals + last), None), totals
-
-    def of_results(self, of_loss: list[bool]) -> list[Count | None]:
-        """That of the loss, if a result needs it, and each result's own where it has another.
-
-        `of_loss` says which results are known to need it.
-        """
-        loss, totals = self._losses()
-        after = functools.cache(lambda x: downstream(self.ops, [x]))
-        derived = functools.cache(lambda total: self._count(total, derived=True))
-        # `remat` computes a divisor anew for the backward pass.
-        divisors = {op.inputs[-1] for op in self.ops if op.name in ("div", "integer_pow")}
-        divided = downstream(self.ops, filter(self._pools, divisors & self.varying))
-
-        def own(x: Node) -> Count | None:
-            odd = not x.shape and (
-                x in self.marked or not all(y.sound for y in self._terms(x, True))
-            )
-            if odd or self._is_mean(x):
-                return self._count(x)
-            for total in filter(self._divisors, [loss, *totals]):
-                if all(x in after(y) for y in self._divisors(total)):
-                    return None if total is loss else derived(total)
-            plain = self._divisors(loss) and x in self.varying and x not in divided
-            return self._count(None) if plain else None
-
-        found = [None if y else own(x) for x, y in zip(self.program.outputs, of_loss, strict=True)]
-        return [derived(loss) if None in found else None, *found]
+    look(growth.measure(program, inputs, lambda x: read(x).program), found, "the batch's length")
+    # A term that closes over its data has one length, and is a mean if it divides by that.
+    if closed := [x for x in model.terms if not (x.reads_batch or x.penalty or found[x])]:
+        arrays = [x for op in walk(program.ops) for x in op.inputs if x.constant is not None]
+        sources = [x for x in arrays if x.size > 1] + [x for x in sites if sites[x] in closed]
+        inputs = [x for x in sources if x.constant is not None]
+        look(growth.assume(program, sources), closed, "its own length")
+    return found

@@ -216,18 +216,25 @@ def writes(program: Program) -> list[Op]:
     return [op for op in ops if all(x.name not in compat.CUSTOM_CALLS for x in op.ancestors)]
 
 
-def downstream(ops: Sequence[Op], sources: Iterable[Node]) -> set[Node]:
-    """`sources`, and every value that is computed from one of them."""
+def downstream(
+    ops: Sequence[Op], sources: Iterable[Node], follow: Callable[[Node], bool] = lambda node: True
+) -> set[Node]:
+    """`sources`, and every value that is computed from one by way of nodes that `follow` takes."""
     found, known = set(sources), 0
-    # Each further round carries the news back to the start of the loops.
+    mutates = any(x.writers for op in ops for x in op.inputs)
+    # Each further round carries the news back to the start of the loops, and out of the branches.
     while known < len(found):
         known = len(found)
         for op in ops:
-            inner = [node for body in op.bodies for node in body.inputs]
-            found.update(x for x in inner + op.outputs if not found.isdisjoint(x.links))
-            found.update(x for x in op.inputs for w in x.writers if not found.isdisjoint(w.inputs))
+            if op.bodies:
+                inner = [node for body in op.bodies for node in body.inputs] + op.outputs
+                found.update(x for x in inner if not found.isdisjoint(x.links))
+            if mutates:
+                found.update(
+                    x for x in op.inputs for w in x.writers if not found.isdisjoint(w.inputs)
+                )
             if op.name == "optimization_barrier":
                 found.update(y for x, y in zip(op.inputs, op.outputs, strict=True) if x in found)
             elif op.name not in CONTROL_FLOW and not found.isdisjoint(op.inputs):
-                found.update(op.outputs)
+                found.update(filter(follow, op.outputs))
     return found

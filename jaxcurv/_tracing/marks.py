@@ -73,6 +73,7 @@ class Loss:
         link: From its outputs to the mean of its targets: "softmax", "sigmoid" or "identity".
         variance: That of the normal of which it is the negative log-likelihood, if it is.
         residual: Gives the `z` with `S z = ∂(total)/∂outputs / w`, where that is well scaled.
+        value: ℓ itself, for the kinds that are recognised without a mark.
     """
 
     name: str
@@ -85,6 +86,7 @@ class Loss:
     link: str | None = None
     variance: float | None = None
     residual: Callable[..., Array] | None = None
+    value: Callable[..., Array] | None = None
 
     @property
     def saturates(self) -> bool:

@@ -1,49 +1,28 @@
-"""Traces a loss function and splits it at its marks: the model before, the weights after."""
+"""Traces a loss function and splits it at its losses: the model before, the weights after."""
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.interpreters import ad
 
-from jaxcurv._core import compat, replicas, trees
+from jaxcurv._core import linalg, replicas, trees
 from jaxcurv._core.trees import PyTree
 from jaxcurv._tracing import derivatives, graph
 from jaxcurv._tracing.evaluate import Evaluator, Scope, private_copies, read
 from jaxcurv._tracing.graph import Node, Op, Program, build, lengths, needed, walk, writes
 from jaxcurv._tracing.linearity import check_linear, has_custom_vjp
-from jaxcurv._tracing.marks import Loss, mark_p
+from jaxcurv._tracing.terms import Mark, Site, Term, read_terms
 
-
-@dataclasses.dataclass(frozen=True)
-class Mark:
-    """A marked loss on which the total depends. Its examples run along `axis` of ℓ."""
-
-    op: Op
-    emit: Op
-    axis: int = 0
-
-    @property
-    def loss(self) -> Loss:
-        return self.op.params["loss"]
-
-    @property
-    def examples(self) -> int:
-        """The length of that axis; a scalar is one example."""
-        return (*self.op.outputs[0].shape, 1)[self.axis]
-
-    @property
-    def outputs_per_example(self) -> int:
-        return math.prod(lengths(self.op.scans)) * self.emit.inputs[0].size // max(self.examples, 1)
-
-    @property
-    def example_axis(self) -> int | None:
-        """Where the examples are once ℓ is stacked over the scans around it."""
-        return len(self.op.scans) + self.axis if self.op.outputs[0].shape else None
+# What to do about a loss that has no term with curvature, for who takes its Gauss-Newton matrix.
+CONVEX = (
+    "If its per-example loss is smooth and convex in the model's outputs, wrap that function in "
+    "jaxcurv.losses.convex"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,13 +33,15 @@ class Model:
         program: The graph. Its first output is the total loss.
         params: The node of each floating-point parameter, by name.
         values: The value of each input node.
-        marks: The marked losses that reach the total.
+        terms: All of the total's.
+        marks: Those of the terms that give curvature.
         axis_env: The named axes, with their sizes, that the trace had to assume.
     """
 
     program: Program
     params: dict[str, Node]
     values: dict[Node, Any]
+    terms: list[Term]
     marks: list[Mark]
     axis_env: Any = None
 
@@ -140,11 +121,59 @@ class Model:
         (total,) = self.program.outputs
         return read(kind(needed([total, *writes(self.program)])).run(self.program, scope), total)
 
+    def only(self, terms: Iterable[Term]) -> "Model":
+        """The same, with curvature from `terms`."""
+        return dataclasses.replace(self, marks=[x.mark for x in terms])
+
+    def part(self, terms: Collection[Term]) -> Callable[[Mapping[str, Array]], Array]:
+        """A function of the parameters that has the derivatives of `terms` in the total."""
+        cut = {site.op for x in self.terms if x not in terms for site in x.sites}
+        if any(x.scale is None for x in terms):
+            return functools.partial(self.total, kind=lambda live: _Without(live, cut))
+        # The total is linear in these terms, so the others need not be computed.
+        live = needed([*self.program.outputs, *writes(self.program)], lambda x: x.op not in cut)
+        live |= {op for op in cut if op.outputs[0] in live}
+        return functools.partial(self.total, kind=lambda _: _Without(live, cut))
+
+    def mean_curvature(self, terms: Collection[Term]) -> dict[str, Array]:
+        """The mean over each parameter's entries of the diagonal of the Hessian of `terms`.
+
+        It is exact for weight decay, and otherwise Hutchinson's estimate from one probe.
+        """
+        behind = needed(x.z for x in terms)
+        x = {k: y for k, y in self.param_values.items() if y.size and self.params[k] in behind}
+        probe = {name: jnp.ones_like(y) for name, y in x.items()}
+        if not all(term.whole for term in terms):
+            keys = jax.random.split(jax.random.key(0), len(x))
+            for key, (name, y) in zip(keys, probe.items(), strict=True):
+                probe[name] = y * jax.random.rademacher(key, y.shape, y.dtype)
+        bent = jax.jvp(jax.grad(self.part(terms)), (x,), (probe,))[1]
+        wide = {k: y.astype(linalg.statistics_dtype(y.dtype)) for k, y in bent.items()}
+        return {k: jnp.maximum(jnp.nan_to_num(jnp.mean(y * probe[k])), 0) for k, y in wide.items()}
+
     def weights(self, axis_name: replicas.AxisName = None) -> list[Array]:
         """Each mark's `w = ∂(total)/∂ℓ`."""
-        total = self.program.outputs[0]
-        ops = [mark.op for mark in self.marks]
-        evaluator = _Weigher(needed([total, *writes(self.program)]), {op: op.scans for op in ops})
+        terms = [mark.term for mark in self.marks]
+        slopes = self.slopes([x for term in terms for x in term.sites if x.a], axis_name)
+        return [_combined(term, slopes, lambda x: x.a).sum(-1) for term in terms]
+
+    def with_labels(self, targets: list[list[Array]], axis_name: replicas.AxisName) -> list:
+        """`targets`, with the labels of the recognised losses, which the total's slopes tell."""
+        terms = [x.term for x in self.marks if x.term.match and x.term.match.labelled]
+        slopes = self.slopes([x for term in terms for x in term.sites], axis_name) if terms else {}
+
+        def labels(term: Term) -> Array:
+            weights = _combined(term, slopes, lambda x: x.a).sum(-1, keepdims=True)
+            linear = _combined(term, slopes, lambda x: -x.b)
+            return jnp.where(weights == 0, 0, linear / jnp.where(weights == 0, 1, weights))
+
+        pairs = zip(self.marks, targets, strict=True)
+        return [[own[0] + labels(x.term), *own[1:]] if x.term in terms else own for x, own in pairs]
+
+    def slopes(self, sites: list[Site], axis_name: replicas.AxisName = None) -> dict[Site, Array]:
+        """The total's derivative at each site, stacked over the scans around it."""
+        total, ops = self.program.outputs[0], [site.op for site in sites]
+        evaluator = _Weigher(needed([total, *writes(self.program)]), sites)
 
         # What comes before the losses runs outside the differentiation, which would otherwise
         # give every mutable array a tangent, and go back through the model from there.
@@ -159,17 +188,44 @@ class Model:
             return read(evaluator.run(Program([], every[cut:], []), scope), total)
 
         sinks = [replicas.zeros(axis_name, lengths(op.scans), op.outputs[0].aval) for op in ops]
-        return jax.grad(evaluate)(sinks)
+        return dict(zip(sites, jax.grad(evaluate)(sinks), strict=True))
+
+
+def _combined(term: Term, slopes: dict[Site, Array], factor: Callable[[Site], float]) -> Array:
+    """The sum over a term's sites of `factor(site)` times its slope, laid out as the outputs."""
+    parts = [factor(x) * term.arranged(x, slopes[x]) for x in term.sites if factor(x)]
+    if len({x.shape for x in parts}) > 1:
+        parts = [x.sum(-1, keepdims=True) for x in parts]
+    return functools.reduce(jnp.add, parts) if parts else jnp.zeros(())
+
+
+class _Without(Evaluator):
+    """Keeps the gradient from passing through some sites, and has zeros at those not computed."""
+
+    def __init__(self, live: set, sites: Collection[Op]) -> None:
+        super().__init__(live)
+        self.sites = sites
+
+    def apply(self, op: Op, args: list, scope: Scope) -> list:
+        if op not in self.sites:
+            return super().apply(op, args, scope)
+        blank = args[0] is None
+        return [ad.zeros_like_aval(op.outputs[0].aval)] if blank else lax.stop_gradient(args)
 
 
 class _Weigher(Evaluator):
-    """Adds a zero to each marked loss, whose gradient is then that loss's weight."""
+    """Adds a zero at each site, whose gradient is then the total's slope there."""
+
+    def __init__(self, live: set, sites: list[Site]) -> None:
+        super().__init__(live, {site.op: site.op.scans for site in sites})
+        self.sites = {site.op: site for site in sites}
 
     def apply(self, op: Op, args: list, scope: Scope) -> list:
-        if op.name == "mark" and op in scope:
-            # These zeros give the sink the sharding that its cotangent will have.
-            return [_divert(args[0], jnp.zeros_like(args[0]) + scope[op])]
-        return super().apply(op, args, scope)
+        if op not in self.sites:
+            return super().apply(op, args, scope)
+        # These zeros give the sink the sharding that its cotangent will have.
+        sink = jnp.zeros_like(args[0]) + scope[op]
+        return [_divert(args[0], sink * args[0] if self.sites[op].logarithm else sink)]
 
 
 @jax.custom_vjp
@@ -218,10 +274,13 @@ def real_params(params: PyTree) -> dict[str, Any]:
     return leaves
 
 
-def trace(
+def read_loss(
     loss_fn: Callable, params: PyTree, args: Sequence, has_aux: bool, unbound: Sequence = ()
 ) -> Model:
-    """Traces `loss_fn(params, *args)` without computing it, as if the `unbound` axes had size 1."""
+    """Traces `loss_fn(params, *args)` without computing it, as if the `unbound` axes had size 1.
+
+    No term gives curvature yet.
+    """
     floats = real_params(params)
     _, with_floats = trees.select(params, trees.is_inexact)
     others, with_others = trees.select(
@@ -238,41 +297,33 @@ def trace(
     program = build(jax.make_jaxpr(total, axis_env=axes)(list(floats.values()), others))
     nodes = dict(zip(floats, program.inputs, strict=False))
     inputs = dict(zip(program.inputs, values, strict=True))
-    return Model(program, nodes, inputs, _find_marks(program), axes)
+    return Model(program, nodes, inputs, read_terms(program, nodes), [], axes)
 
 
-def _find_marks(program: Program) -> list[Mark]:
-    def outside_marks(node: Node) -> bool:
-        # A mark inside another's loss would count twice, so the outer one stands for both.
-        return graph.has_derivative(node) and (node.op is None or node.op.name != "mark")
+def losses_of(every: list[Term], remedy: str = CONVEX) -> list[Term]:
+    """The marked and the recognised terms, once one of them proves to be no penalty."""
+    terms = [x for x in every if x.loss]
+    if any(x.emit or not x.penalty for x in terms):
+        return terms
+    others = [x for x in every if not x.loss]
+    names = dict.fromkeys(f"`{x.name}`" for x in [x for x in others if not x.penalty] or others)
+    cause = f"ends in {' and '.join(list(names)[:3])}" if names else "does not depend on params"
+    raise ValueError(
+        f"The result of loss_fn {cause}, and has no marked loss and no square, cross-entropy, "
+        f"Huber's or Poisson's loss of the model's outputs, so its curvature has nowhere to start. "
+        f"{remedy}. For samples drawn from the model, use jaxcurv.losses.score_function."
+    )
 
-    reached = needed(program.outputs, outside_marks)
-    ops = list(walk(program.ops))
-    marks = []
-    for i, op in enumerate(ops):
-        if op.name == "mark" and op.outputs[0] in reached:
-            marks.append(Mark(op, ops[i + 1]))
-        opaque = op in reached and op.name not in (*graph.CONTROL_FLOW, "mark")
-        if opaque and mark_p.name in compat.primitives_within(op.eqn):
-            raise ValueError(
-                f"A marked loss sits inside `{op.name}`, which jaxcurv cannot enter. Return the "
-                "model's outputs from it, and apply the loss outside."
-            )
-    if not marks:
-        raise ValueError(
-            "The result of loss_fn depends on no marked loss, so its curvature has nowhere to "
-            "start. Use a loss from jaxcurv.losses in place of optax's, or wrap your per-example "
-            "losses in jaxcurv.identity_loss."
-        )
-    for mark in marks:
-        if jnp.issubdtype(mark.emit.inputs[0].aval.dtype, jnp.complexfloating):
-            raise TypeError(
-                f"{mark.loss} was given complex outputs, and jaxcurv's curvature is real. Apply "
-                "it to their real and imaginary parts."
-            )
-        if not mark.emit.inputs[0].size:
-            raise ValueError(
-                f"{mark.loss} was given an array with no entries, which hides the layers before "
-                "it. Skip that batch or loss, or pad it and give the padding a weight of zero."
-            )
-    return marks
+
+def trace(
+    loss_fn: Callable,
+    params: PyTree,
+    args: Sequence,
+    has_aux: bool,
+    unbound: Sequence = (),
+    remedy: str = CONVEX,
+) -> Model:
+    """`read_loss`, with curvature from the marked terms, or else the recognised ones of data."""
+    model = read_loss(loss_fn, params, args, has_aux, unbound)
+    terms = losses_of(model.terms, remedy)
+    return model.only([x for x in terms if x.emit] or [x for x in terms if not x.penalty])

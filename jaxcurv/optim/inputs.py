@@ -1,5 +1,6 @@
 """Turns what optax hands to `init` and `update` into named arrays, for any optimizer."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcurv._core import checks, linalg, replicas, trees
+from jaxcurv._core import checks, kernels, linalg, replicas, trees
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.estimator import as_arrays
 from jaxcurv._estimation.options import selection
@@ -87,6 +88,29 @@ def scored_weights(model: Model, axis_name: replicas.AxisName) -> list[Array]:
     """This replica's weights of the losses that `losses.score_function` marks."""
     pairs = zip(model.marks, model.weights(axis_name), strict=True)
     return [w for mark, w in pairs if mark.loss.scored]
+
+
+def check_weights(model: Model) -> None:
+    """Raises if the example, where it has values, gives a recognised loss a negative weight."""
+    terms = [mark.term for mark in model.marks if mark.term.factors]
+    values = list(model.values.values())
+    outlines = any(isinstance(x, jax.ShapeDtypeStruct) for x in values)
+    if not terms or model.axis_env or outlines or trees.is_traced(values) or kernels.is_staging():
+        return
+
+    @kernels.jit
+    def are_signed(values: list) -> list[Array]:
+        own = dataclasses.replace(model, values=dict(zip(model.values, values, strict=True)))
+        return [w.min() < -1e-3 * w.max() for w in own.only(terms).weights()]
+
+    for term, signed in zip(terms, are_signed(values), strict=True):
+        if not trees.is_traced(signed) and signed:
+            raise ValueError(
+                f"On example_args, loss_fn gives some of its {term.name} a negative weight, so it "
+                "has no minimum. If those weights are returns or energies, write "
+                "jaxcurv.losses.score_function(log_density, cost) in place of the product. If they "
+                "are meant, take the loss from jaxcurv.losses; they then add no curvature."
+            )
 
 
 def transformation(

@@ -1,4 +1,4 @@
-"""The loss as a Gauss-Newton step sees it: its marked terms' rows, the rest, and trial values."""
+"""The loss as a Gauss-Newton step sees it: its terms' rows, the rest, and trial values."""
 
 import dataclasses
 import functools
@@ -17,23 +17,31 @@ from jaxcurv._tracing import derivatives
 from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv._tracing.evaluate import Evaluator, Scope, rerun
 from jaxcurv._tracing.graph import Node, Op, downstream, has_derivative, needed, walk
-from jaxcurv._tracing.model import Mark, Model, trace
+from jaxcurv._tracing.model import Model, losses_of, read_loss
+from jaxcurv._tracing.terms import Mark, Term
 from jaxcurv.optim.inputs import Named
 
 _PAIR = "jaxcurv: before and after"
 
 
-def checked_trace(caller: str, options: Options, params: PyTree, args: tuple) -> Model:
-    """The model, once all its marked losses prove to have a Gauss-Newton matrix."""
+def checked_trace(
+    caller: str, options: Options, params: PyTree, args: tuple, penalties: bool = True
+) -> Model:
+    """The model, with rows from its marked and recognised terms, and from `penalties` or not.
+
+    Weight decay has a diagonal curvature, and needs no rows.
+    """
     unbound = replicas.unbound_axes(options.axis_name)
-    model = trace(options.loss_fn, params, args, options.has_aux, unbound)
-    for mark in model.marks:
-        if mark.loss.hessian_root is None:
-            raise ValueError(
-                f"{mark.loss} has no Gauss-Newton matrix, which {caller} needs. Use a loss from "
-                "jaxcurv.losses, or mark your own with jaxcurv.losses.convex."
-            )
-    return model
+    model = read_loss(options.loss_fn, params, args, options.has_aux, unbound)
+    terms = [
+        x for x in losses_of(model.terms) if x.emit or not x.penalty or (penalties and not x.whole)
+    ]
+    for loss in (x.loss for x in terms if x.loss and x.loss.hessian_root is None):
+        raise ValueError(
+            f"{loss} has no Gauss-Newton matrix, which {caller} needs. Leave the mark out if the "
+            "loss is a square or a cross-entropy, or mark your own with jaxcurv.losses.convex."
+        )
+    return model.only(terms)
 
 
 def _shifts_logits(node: Node) -> bool:
@@ -59,25 +67,21 @@ class _Holding(Evaluator):
         return super().apply(op, args, scope)
 
 
-class _Without(Evaluator):
-    """Keeps the gradient from passing through some marked losses."""
-
-    def __init__(self, live: set, marks: Collection[Op]) -> None:
-        super().__init__(live)
-        self.marks = marks
-
-    def apply(self, op: Op, args: list, scope: Scope) -> list:
-        return lax.stop_gradient(args) if op in self.marks else super().apply(op, args, scope)
-
-
 class Objective:
     """`loss_fn` on one batch, around the parameters `whole`, as a function of those `names`."""
 
     def __init__(
-        self, caller: str, options: Options, whole: PyTree, args: tuple, names: Collection[str]
+        self,
+        caller: str,
+        options: Options,
+        whole: PyTree,
+        args: tuple,
+        names: Collection[str],
+        penalties: bool = True,
     ) -> None:
         self.options, self.whole, self.args, self.names = options, whole, args, list(names)
-        self.model = checked_trace(caller, options, own_params(whole, options.axis_name), args)
+        own = own_params(whole, options.axis_name)
+        self.model = checked_trace(caller, options, own, args, penalties)
         self.values = {name: self.model.param_values[name] for name in names}
 
     def _loss(self, values: Named) -> Array:
@@ -96,15 +100,23 @@ class Objective:
         found = jax.value_and_grad(self._reversible(rerun(self._loss)))(self.values)
         return replicas.pmean(found, self.options.axis_name)
 
+    def _others(self, marks: Collection[Mark]) -> list[Term]:
+        """The terms, but for those of `marks`, that depend on the parameters."""
+        taken, params = {x.term for x in marks}, {self.model.params[k] for k in self.names}
+        others = (x for x in self.model.terms if x not in taken)
+        return [x for x in others if not params.isdisjoint(needed([x.z], has_derivative))]
+
     def without(self, marks: Collection[Mark]) -> Callable[[Named], Array] | None:
-        """The loss with no gradient through `marks`; `None` if it then has none at all."""
-        ops, model = {mark.op for mark in marks}, self.model
-        reached = needed(model.program.outputs, lambda x: has_derivative(x) and x.op not in ops)
-        if reached.isdisjoint(model.params[name] for name in self.names):
-            return None
-        return self._reversible(
-            functools.partial(model.total, kind=functools.partial(_Without, marks=ops))
-        )
+        """What has the derivatives of the loss less the terms of `marks`, if any are left."""
+        others = self._others(marks)
+        return self._reversible(self.model.part(others)) if others else None
+
+    def penalty_curvature(self) -> Named:
+        """The mean diagonal curvature, by parameter, of the penalties that have no rows."""
+        penalties = [x for x in self._others(self.model.marks) if x.penalty]
+        found = self.model.mean_curvature(penalties) if penalties else {}
+        own = {name: x for name, x in found.items() if name in self.names}
+        return replicas.pmean(own, self.options.axis_name)
 
     @functools.cached_property
     def _holds(self) -> bool:
@@ -128,7 +140,7 @@ class Objective:
         return replicas.pmean(losses[1], self.options.axis_name)
 
     def sources(self) -> list[rows.RowSource]:
-        """Those of the rows of each marked loss."""
+        """Those of the rows of each loss."""
         return [rows.RowSource(self.options, self.model, x, self.names) for x in self.marks]
 
     @functools.cached_property

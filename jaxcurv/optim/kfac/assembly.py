@@ -179,6 +179,7 @@ class Descent:
     def init(self, params: PyTree) -> KfacState:
         leaves = inputs.floats(params, without=inputs.frozen_names(self.frozen, params))
         plan = self.scaling.plan(params, leaves)
+        inputs.check_weights(plan.model)
         state = self.scaling.start(plan, leaves)
         selection("mask", self.mask, params)
         roles = Roles.of(plan)

@@ -108,10 +108,11 @@ class Refresher:
             return state, state.weight >= 0
 
         def renew(old: Statistics, state: Curvature, *numbers: Any) -> Curvature:
-            weight, slope, count, damping_scale = numbers
+            weight, slope, count, damping_scale, penalty = numbers
             factors = stacks.factors(state.statistics)
             rows = stacks.rows(state.statistics)
-            evidence = Evidence(stacks.factors(old), weight, damping_scale, slope, rows, tables)
+            before = stacks.factors(old)
+            evidence = Evidence(before, weight, damping_scale, slope, rows, tables, penalty)
             shifts, damping = self.damping.choose(stacks, factors, count, evidence)
             return state._replace(
                 inverses=self.preconditioner.refresh(stacks, state.inverses, factors, shifts),
@@ -131,7 +132,8 @@ class Refresher:
                 # Left to itself, the optimizer inverts only right after it has new statistics.
                 due &= fresh
             weight = jnp.where(fresh | source.ready, new.weight, jnp.inf)
-            operands = state.statistics, new, weight, slope, count, damping_scale
+            penalty = source.penalty() if self.damping.given is None else {}
+            operands = state.statistics, new, weight, slope, count, damping_scale, penalty
             inverted = functools.partial(replicated(renew, like=new), *operands)
             if source.ready:
                 return lax.cond(

@@ -29,6 +29,7 @@ class Evidence(NamedTuple):
         slope: The length of the gradient.
         rows: Each matrix's rows in a batch.
         tables: The parameters whose rows are looked up.
+        penalty: The curvature that penalties give the entries of some parameters.
     """
 
     before: dict[str, Kronecker]
@@ -37,6 +38,7 @@ class Evidence(NamedTuple):
     slope: Array
     rows: Array
     tables: Collection[str]
+    penalty: Named
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +76,11 @@ class Damping:
         # The eigenvalues of an average over `rows` scatter by `√(width / rows)` of their mean.
         share = jnp.where(stacks.is_vector, 1, jnp.maximum(jnp.sqrt(inputs / evidence.rows), SHARE))
         chosen = share * SHARE * evidence.scale * means
+        if evidence.penalty:
+            among = np.stack([stacks.among({name}) for name in evidence.penalty])
+            each = jnp.stack(list(evidence.penalty.values())).astype(chosen.dtype)
+            penalty = jnp.sum(each[:, None] * among, 0)
+            chosen += penalty
         entries, trace, total = jnp.sum(sizes[None] * jnp.stack([known, means, chosen]), 1)
         # Where nothing is known of a block, the model's mean is the cautious guess. Where nothing
         # is known at all, the direction is the gradient's, with length 1.
@@ -82,6 +89,10 @@ class Damping:
         on_a, on_g = split(kernels.once(jnp.where(known, chosen, guess)), known * mean_g)
         tilt = jnp.where(stacks.is_vector, 1, jnp.sqrt(share / SHARE))
         on_inputs = _on_inputs(stacks, factors, evidence, kernels.once(on_a * tilt))
+        if evidence.penalty:
+            # An input of small scale gets less damping, but its weights have the same penalty.
+            least = stacks.split(linalg.ratio(penalty * ~stacks.is_vector, on_g / tilt))
+            on_inputs = {k: jnp.maximum(x, least[k]) for k, x in on_inputs.items()}
         return by_stack(on_inputs, on_g / tilt), linalg.ratio(total, entries, guess)
 
 

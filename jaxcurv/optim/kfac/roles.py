@@ -6,7 +6,8 @@ import math
 from jaxcurv._layers.plan import Plan
 from jaxcurv._tracing import axes
 from jaxcurv._tracing.graph import Node, lengths, needed
-from jaxcurv._tracing.model import Mark, Model
+from jaxcurv._tracing.model import Model
+from jaxcurv._tracing.terms import Mark
 
 _REARRANGING = {
     *("reshape", "transpose", "squeeze", "slice", "broadcast_in_dim", "convert_element_type"),

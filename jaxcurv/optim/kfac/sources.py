@@ -42,6 +42,7 @@ class Source:
         ready: Whether they were handed over, and so cost nothing.
         loss: Gives the batch's loss before and after a step, if there is a batch.
         plan: The model on that batch.
+        axis_name: The axes over which the batch is split.
     """
 
     stacks: Stacks
@@ -50,6 +51,15 @@ class Source:
     ready: bool
     loss: Callable[[Named], Array] | None
     plan: Plan | None
+    axis_name: replicas.AxisName = None
+
+    def penalty(self) -> Named:
+        """The mean diagonal curvature, by parameter, of the penalties that are in no factor."""
+        model = self.plan and self.plan.model
+        terms = [x for x in model.terms if x.penalty and not x.emit] if model else []
+        return (
+            replicas.pmean(model.mean_curvature(terms), self.axis_name) if model and terms else {}
+        )
 
 
 def before_and_after(options: Options, whole: PyTree, args: tuple, step: Named) -> Array:
@@ -82,7 +92,7 @@ def source(
     loss = functools.partial(before_and_after, options, whole, args)
     plan = options.plan(own_params(whole, axis_name), args, list(grads))
     if factors is not None:
-        return _ready(factors, grads, loss, plan)
+        return dataclasses.replace(_ready(factors, grads, loss, plan), axis_name=axis_name)
 
     @channels_last
     def estimate(key: Array) -> Statistics:
@@ -90,7 +100,8 @@ def source(
         return replicas.pmean(passes.statistics(), axis_name)
 
     shapes: Any = outline(options, plan)
-    return Source(Stacks(plan.layout, shapes, grads), shapes, estimate, False, loss, plan)
+    stacks = Stacks(plan.layout, shapes, grads)
+    return Source(stacks, shapes, estimate, False, loss, plan, axis_name)
 
 
 def _ready(factors: Any, grads: Named, loss: Callable | None, plan: Plan | None) -> Source:

@@ -1,6 +1,7 @@
 """The exact natural gradient as an optax gradient transformation."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -79,7 +80,8 @@ class _Optimizer:
         if jax.tree.leaves(params):
             remedy = "Build it with example_params=params."
             whole = inputs.whole_params(params, complex_parts.split(self.example_params), remedy)
-            checked_trace("natural_gradient", self.options, whole, self.example_args)
+            model = checked_trace("natural_gradient", self.options, whole, self.example_args)
+            inputs.check_weights(model)
             selection("mask", self.mask, params)
             frozen = inputs.frozen_names(self.frozen, params)
             moving = {
@@ -159,12 +161,14 @@ class _Optimizer:
         args = inputs.check_args("loss_args", args)
         whole = inputs.whole_params(params, whole, "Call update(..., loss_params=params).")
         inputs.check_state(trees.named_leaves(old.momentum), grads)
-        objective = Objective("natural_gradient", self.options, whole, args, list(grads))
-        own = plus(jax.tree.map(jnp.zeros_like, grads), 1, objective.value_and_grad()[1])
+        penalties = self.settings.damping is None
+        read = functools.partial(
+            Objective, "natural_gradient", self.options, whole, args, list(grads), penalties
+        )
+        own = plus(jax.tree.map(jnp.zeros_like, grads), 1, read().value_and_grad()[1])
         # A step magnifies the rounding of products, which an accelerator does in 10 bits or fewer.
         with jax.default_matmul_precision("highest"):
-            objective = Objective("natural_gradient", self.options, whole, args, list(grads))
-            steps, rate, state = self._step(objective, grads, own, old)
+            steps, rate, state = self._step(read(), grads, own, old)
         if isinstance(self.weight_decay, int | float) and self.weight_decay == 0:
             return steps, state
         weights, decay = trees.named_leaves(params), checks.at_step(self.weight_decay, old.count)
@@ -187,7 +191,8 @@ class _Optimizer:
         damping = jnp.asarray(self.settings.at("damping", old.count, chosen), old.damping.dtype)
 
         mu = jnp.asarray(rule.momentum() if self.momentum is None else self.momentum, damping.dtype)
-        direction, found = self._direction(system, gradient, last, damping, mu)
+        decay = objective.penalty_curvature() if self.settings.damping is None else {}
+        direction, found = self._direction(system, gradient, last, damping, mu, decay)
         solved = jnp.isfinite(found.size)
         direction = {name: jnp.where(solved, x, 0) for name, x in direction.items()}
 
@@ -223,10 +228,26 @@ class _Optimizer:
         return Bound(self.settings, count, replicas.pmean(total, axis_name))
 
     def _direction(
-        self, system: System, gradient: Gradient, last: Named, damping: Array, mu: Array
+        self,
+        system: System,
+        gradient: Gradient,
+        last: Named,
+        damping: Array,
+        mu: Array,
+        decay: Named,
     ) -> tuple[Named, Direction]:
-        """`φ = (G + λI)⁻¹ (g + λμψ)`, whose size is NaN if rounding has spoilt it."""
+        """`φ = (G + D + λI)⁻¹ (g + λμψ)`, whose size is NaN if rounding has spoilt it.
+
+        `D` is the penalties' curvature `decay`. Where only a multiple of the identity can be added,
+        that is its largest entry, and the other parameters count the surplus as damping.
+        """
         carried = _times(mu, last)
+        if decay and isinstance(system, systems.ParameterSpace):
+            system = system.plus_diagonal(decay, last)
+        elif decay:
+            damping += jnp.stack(list(decay.values())).max().astype(damping.dtype)
+            shares = {k: (1 - x / damping).astype(last[k].dtype) for k, x in decay.items()}
+            carried = {k: shares.get(k, 1) * x for k, x in carried.items()}
         direction = system.solve(carried, gradient, damping)
         slope, kept = dot(gradient.whole, direction), damping * dot(carried, direction)
         curved = dot(direction, system.multiply(direction))

@@ -239,6 +239,11 @@ class ParameterSpace:
     guarded: bool = jax.tree.static()
     names: tuple[str, ...] = jax.tree.static()
 
+    def plus_diagonal(self, numbers: Named, like: Named) -> "ParameterSpace":
+        """With a number added to the diagonal of some parameters, which are shaped `like` this."""
+        parts = [jnp.full(like[k].size, numbers.get(k, 0), self.matrix.dtype) for k in self.names]
+        return dataclasses.replace(self, matrix=self.matrix + jnp.diag(jnp.concatenate(parts)))
+
     def _apply(self, f: Callable[[Array], Array], v: Named) -> Named:
         stops = np.cumsum([v[name].size for name in self.names])[:-1].tolist()
         parts = jnp.split(f(trees.ravel(v, self.names)), stops)
