@@ -19,6 +19,7 @@ _MOVED = {
     "optim.curvature": ("optim.kfac.curvature", "Curvature"),
     "optim.feedback": ("optim.kfac.feedback", "Feedback"),
     "optim.steps": ("optim.kfac.feedback", "Feedback"),
+    "noises": ("_analysis.noises", "Parts"),
     "operators": ("_operators.operators", "Operator _Curvature=_Batch _Sum fisher ggn hessian"),
     "precise_bn": ("batch_norm.precise", "update_bn_stats"),
     "products": ("_operators.products", "Lop Rop gradients"),

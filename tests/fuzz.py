@@ -13,6 +13,7 @@ import jaxcurv
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import Passes
 from jaxcurv._estimation.verify import kept_apart, rebuild
+from tests import heads
 from tests.programs import program
 
 
@@ -99,6 +100,8 @@ def main(count=2000, start=0):
     for seed in range(start, start + count):
         try:
             outcomes = check(seed)
+            if seed % 4 == 1:
+                heads.check(seed)
         except Exception as error:
             failed.append(seed)
             message = " ".join(str(error).split())[:200]

@@ -84,7 +84,9 @@ def signatures(name, thing):
     elif inspect.isclass(thing):
         for member, method in inspect.getmembers(thing, inspect.isfunction):
             built_by_users = member == "__init__" and thing is jaxcurv.Dataset
-            if built_by_users or not member.startswith(("_", "multiply", "prepare", "inverse")):
+            if built_by_users or not member.startswith(
+                ("_", "multiply", "prepare", "inverse", "tree_")
+            ):
                 yield from signatures(f"{name}.{member}", method)
     else:
         signature = inspect.signature(thing)

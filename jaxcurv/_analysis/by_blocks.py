@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxcurv._analysis import accuracy
 from jaxcurv._analysis.fitting import Fit, Fitting
-from jaxcurv._core import kernels, linalg
+from jaxcurv._core import kernels, linalg, trees
+from jaxcurv._core.trees import Bundle
 from jaxcurv._estimation.ekfac import corrected, factors_of
 from jaxcurv._matrices import sums
 from jaxcurv._matrices.blocks import Diagonal, Eigen, Kronecker
@@ -20,14 +21,14 @@ from jaxcurv._matrices.factors import Eigenfactors, Factors
 def kfac(fitting: Fitting) -> Fit:
     """Two Kronecker factors for each layer."""
     matrix, rounding = _decomposed(_pooled(fitting))
-    return Fit(matrix, rounding, functools.partial(_shares, matrix, {}))
+    return Fit(_constrained(matrix, fitting), rounding, functools.partial(_shares, matrix, {}))
 
 
 def ekfac(fitting: Fitting, **options: Any) -> Fit:
     """Their eigenvectors, with eigenvalues that are sums of squares, and so accurate."""
     fitting = fitting.having(**options)
     matrix = _along(_pooled(fitting).eigh(), fitting)
-    return Fit(matrix, 0.0, functools.partial(_shares, matrix, options))
+    return Fit(_constrained(matrix, fitting), 0.0, functools.partial(_shares, matrix, options))
 
 
 def diagonal(fitting: Fitting) -> Fit:
@@ -35,9 +36,39 @@ def diagonal(fitting: Fitting) -> Fit:
     return ekfac(fitting, max_factor_size=1, block_size=None, strict=False, sharing="expand")
 
 
+def _of_data(fitting: Fitting) -> Fitting:
+    """Without the penalties. A weight that one reads directly would have no Kronecker factors."""
+    return fitting.scaled(penalties=False)
+
+
+def _constrained(matrix: Eigenfactors, fitting: Fitting) -> Eigenfactors:
+    """`matrix`, with what the penalties' diagonal gives along each of its eigenvectors."""
+    return _with_diagonal(matrix, fitting.run(_constraints)) if fitting.constrained else matrix
+
+
+@trees.jit_arrays
+def _constraints(call: Bundle, *batch: Any, key: Any = None) -> dict[str, Array]:
+    options, params = call.open()
+    return options.loss_fn.constraints(params, *batch)
+
+
+@kernels.jit
+def _with_diagonal(matrix: Eigenfactors, entries: dict[str, Array]) -> Eigenfactors:
+    space, blocks = matrix.space, dict(matrix.blocks)
+    zeros = {name: jnp.zeros(x.shape, space.dtype) for name, x in space.floats.items()}
+    entries = {name: x + entries.get(name, 0) for name, x in zeros.items()}
+    for name in matrix.layout.diagonals:
+        blocks[name] = Diagonal(blocks[name][Diagonal.KEY] + entries[name]).store()
+    for place in matrix.layout.blocks:
+        own = Eigen.load(blocks[place.name])
+        added = Eigen(own.basis_a**2, own.basis_g**2, own.values).rotate(place.take(entries))
+        blocks[place.name] = dataclasses.replace(own, values=own.values + added).store()
+    return dataclasses.replace(matrix, blocks=blocks)
+
+
 def _along(basis: Eigenfactors, fitting: Fitting) -> Eigenfactors:
     """`basis`, with the curvature that the data and the previous posterior have along it."""
-    matrix = corrected(fitting.run, basis)
+    matrix = corrected(_of_data(fitting).run, basis)
     return matrix if fitting.previous is None else _with_previous(matrix, fitting.previous)
 
 
@@ -46,11 +77,14 @@ def _shares(matrix: Eigenfactors, options: dict, fittings: list[Fitting]) -> dic
 
     def values(fitting: Fitting) -> dict[str, Array]:
         fitting = fitting.having(**options)
-        own = {k: x.get(Eigen.KEY) for k, x in _along(matrix, fitting).blocks.items()}
+        found = _along(matrix, fitting)
         if diagonals := matrix.layout.diagonals:
-            found = [fitting.run(factors_of), *filter(None, [fitting.previous])]
-            own |= {k: sum(x.blocks[k][Diagonal.KEY] for x in found) for k in diagonals}
-        return own
+            both = [_of_data(fitting).run(factors_of), *filter(None, [fitting.previous])]
+            own = {k: Diagonal(sum(x.blocks[k][Diagonal.KEY] for x in both)) for k in diagonals}
+            blocks = found.blocks | {name: x.store() for name, x in own.items()}
+            found = dataclasses.replace(found, blocks=blocks)
+        stored = _constrained(found, fitting).blocks.items()
+        return {k: x[Diagonal.KEY if k in diagonals else Eigen.KEY] for k, x in stored}
 
     stacked = jax.tree.map(lambda *x: jnp.stack(x), *map(values, fittings))
     return {k: linalg.ratio(x, x.sum(0, keepdims=True)) for k, x in stacked.items()}
@@ -58,7 +92,7 @@ def _shares(matrix: Eigenfactors, options: dict, fittings: list[Fitting]) -> dic
 
 def _pooled(fitting: Fitting) -> Factors:
     """The factors of the new data and the previous posterior together."""
-    factors = fitting.run(factors_of)
+    factors = _of_data(fitting).run(factors_of)
     if (previous := fitting.previous) is None:
         return factors
     if not jax.eval_shape(Factors.eigh, factors)._is_like(previous):

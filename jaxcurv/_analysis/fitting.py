@@ -32,6 +32,7 @@ class Fitting:
         previous: The curvature of the previous posterior.
         ratio: Its observations over the new ones.
         others: Whether the terms that have no loss add their Hessian.
+        constrained: Whether a penalty that has one adds curvature.
     """
 
     problem: Problem
@@ -41,6 +42,7 @@ class Fitting:
     previous: Any = None
     ratio: Any = 0.0
     others: bool = False
+    constrained: bool = False
 
     @property
     def likelihood(self) -> Likelihood:

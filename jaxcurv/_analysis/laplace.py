@@ -116,7 +116,8 @@ def laplace(
         given = dataclasses.replace(given, mode="curvature_prop_GGN")
     modes.check_key(given.kind, key)
     hessians = bool(others) and method == "full" and not likelihood.unit
-    fitting = Fitting(_as_written(problem, is_mean), key, rank, max_size, others=hessians).having(
+    adds = {"others": hessians, "constrained": any(x.penalty for x in terms)}
+    fitting = Fitting(_as_written(problem, is_mean), key, rank, max_size, **adds).having(
         loss_fn=likelihood,
         mode=given.mode,
         wrt=space.structure.unflatten([name in names for name, _, _ in space.leaves]),
@@ -154,13 +155,13 @@ def _fitted(
     fit: Callable[[Fitting], Fit], fitting: Fitting, parts: Parts, previous: Posterior | None
 ) -> tuple[Fit, Parts]:
     """The curvature, and the `parts` with their shares of it; both with those of `previous`."""
-    _check(parts.counts.sum(), parts.losses)
+    count = parts.counts.sum()
     if previous is not None:
-        ratio = previous.count / parts.counts.sum()
+        ratio = previous.count / count
         fitting = dataclasses.replace(fitting, previous=previous.curvature, ratio=ratio)
         parts = parts.after(previous._parts())
     found = fit(fitting)
-    _check(1, found.matrix)
+    _check(count, (parts.losses, found.matrix))
     if parts.noises + parts.has_rest < 2:
         return found, parts
     fittings = []
@@ -205,19 +206,17 @@ def _as_written(problem: Problem, is_mean: bool) -> Problem:
 
 def _scaled(fitting: Fitting, is_mean: bool) -> tuple[Fitting, Parts]:
     """`fitting` with the loss's scale as a log posterior, and the sums of its parts."""
-    totals = fitting.totals()
-    # With unit weights the batches are added, so what reads none has been counted for each.
-    once = 1 / totals.batches.value if fitting.likelihood.unit else 1.0
-    numbers = totals.counts.value + once * totals.fixed
-    scale = once * linalg.ratio(numbers.sum(), once * totals.weight) if is_mean else once
-    if fitting.likelihood.unit:
-        totals = (fitting := fitting.scaled(scale=scale, once=once)).totals()
-        losses, precisions = totals.losses, totals.precisions
-    else:
-        fitting = fitting.scaled(scale=scale)
-        losses, precisions = scale * totals.losses, scale * totals.precisions
+    totals = fitting.scaled(unit=False).totals()
+    numbers = totals.counts.value + totals.fixed
+    scale = linalg.ratio(numbers.sum(), totals.weight) if is_mean else 1.0
     decay = {name: scale * x for name, x in totals.decay.items()}
-    return fitting, Parts(losses, numbers, precisions, decay)
+    if not fitting.likelihood.unit:
+        parts = Parts(scale * totals.losses, numbers, scale * totals.precisions, decay)
+        return fitting.scaled(scale=scale), parts
+    # The batches are now added as they are, so each has a share of what reads none.
+    once = 1 / totals.batches.value
+    totals = (fitting := fitting.scaled(scale=once * scale, once=once)).totals()
+    return fitting, Parts(totals.losses, numbers, totals.precisions, decay)
 
 
 def _check_call(options: dict[str, Any], previous: Any) -> None:

@@ -21,6 +21,7 @@ _ALIKE = 0.02
 # Each term that may have a noise of its own keeps a share of the curvature. Past this number, as
 # where a loop in Python adds one for each step, they count as one.
 MAX_NOISES = 8
+_PROBES = 64
 
 
 class Totals(NamedTuple):
@@ -84,11 +85,22 @@ class Likelihood:
         losses = self.totals(params, *args, decay=False).losses
         return losses.sum() if self.shares is None else jnp.sum(self.shares * losses)
 
+    def constraints(self, params: PyTree, *args: Any) -> dict[str, Array]:
+        """The diagonal curvature of the penalties that have a loss, by parameter."""
+        model = read_loss(self.loss_fn, params, args, self.has_aux)
+        terms = [x for x in self.kept(model.terms) if x.loss and x.penalty]
+        found = model.diagonal(terms, _PROBES) if terms else {}
+        return {name: self._of_rest * jnp.maximum(x, 0) for name, x in found.items()}
+
+    @property
+    def _of_rest(self) -> Any:
+        return self.scale * (1 if self.shares is None else self.shares[-1])
+
     def others(self, params: PyTree, *args: Any) -> Array:
         """What has the derivatives of the terms that have no loss."""
         model = read_loss(self.loss_fn, params, args, self.has_aux)
         total = model.part([x for x in self.kept(model.terms) if not x.loss])(model.param_values)
-        return self.scale * (1 if self.shares is None else self.shares[-1]) * total
+        return self._of_rest * total
 
     def totals(self, params: PyTree, *args: Any, decay: bool = True) -> Totals:
         """Those of one batch."""

@@ -62,17 +62,18 @@ class Posterior:
     named: bool = True
     left_out: tuple[str, ...] = ()
 
-    def tree_flatten_with_keys(self) -> tuple[list, tuple]:
+    def tree_flatten_with_keys(self) -> tuple[list, trees.Static]:
         # A checkpoint has an entry even for `None`, so `terms` is a child only if there are any.
         children = _CHILDREN if self.terms is not None else _CHILDREN[:-1]
-        static = tuple(
-            (k, getattr(self, k)) for k in self.__dataclass_fields__ if k not in children
-        )
-        return [(jax.tree_util.GetAttrKey(k), getattr(self, k)) for k in children], static
+        static = self.constants, self.names, self.losses, self.named, self.left_out
+        # `method` decides no result, and a posterior of an earlier release does not have it.
+        aside = trees.Static(static, self.method)
+        return [(jax.tree_util.GetAttrKey(k), getattr(self, k)) for k in children], aside
 
     @classmethod
-    def tree_unflatten(cls, static: tuple, children: list) -> "Posterior":
-        return cls(**dict(static), **dict(zip(_CHILDREN, children, strict=False)))
+    def tree_unflatten(cls, aside: trees.Static, children: list) -> "Posterior":
+        (constants, names, losses, *flags), terms = aside.key, next(iter(children[5:]), None)
+        return cls(*children[:5], constants, names, losses, terms, aside.value, *flags)  # type: ignore[call-arg]
 
     @property
     def params(self) -> PyTree:
@@ -259,7 +260,9 @@ class Posterior:
                 "prior_precision", prior_precision, self.curvature.space, self.names
             )
         decay = self.terms.decay if self.terms else {}
-        if decay and (trees.is_traced(prior) or not all(map(np.all, jax.tree.leaves(prior)))):
+        if decay and (
+            trees.is_traced(prior) or not all(np.asarray(x).all() for x in jax.tree.leaves(prior))
+        ):
             own = {k: shift_of(prior, k) for k in self.names}
             prior = {
                 k: jnp.where(x == 0, decay.get(k, 0), x).astype(x.dtype) for k, x in own.items()

@@ -168,12 +168,14 @@ def listing(lines: Sequence[str]) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Static:
+class Static:
+    """A `value` that is compared by its `key`."""
+
     key: Any
     value: Any = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, value: Any) -> "_Static":
+    def of(cls, value: Any) -> "Static":
         try:
             hash(value)
         except TypeError:
@@ -188,12 +190,12 @@ class Bundle:
 
     arrays: list
     structure: Any = jax.tree.static()
-    others: tuple[_Static | None, ...] = jax.tree.static()
+    others: tuple[Static | None, ...] = jax.tree.static()
 
     @classmethod
     def of(cls, tree: PyTree) -> "Bundle":
         leaves, structure = jax.tree.flatten(tree)
-        others = tuple(None if is_array(x) else _Static.of(x) for x in leaves)
+        others = tuple(None if is_array(x) else Static.of(x) for x in leaves)
         return cls([x for x in leaves if is_array(x)], structure, others)
 
     def open(self) -> PyTree:

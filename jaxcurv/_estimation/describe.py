@@ -144,7 +144,11 @@ def _notes(plan: Plan, name: str, own: list[Place]) -> list[str]:
             return ["it is not floating point"]
         if name not in plan.names:
             return ["wrt leaves it out"]
-        return ["no loss depends on it" if name in plan.unused else "no gradient reaches it"]
+        return [
+            "no marked or recognised loss depends on it"
+            if name in plan.unused
+            else "no gradient reaches it"
+        ]
     if any(block in plan.transformed for block in own):
         return ["its factors are the partial traces of its curvature, from its own gradients"]
     uses = [use for block in own for use in plan.kronecker[block].uses]

@@ -113,7 +113,7 @@ class Plan:
         unused = [name for name, node in nodes.items() if node.size and node not in live]
         if unused and not allowed:
             raise ValueError(
-                f"No loss that gives curvature depends on these parameters:{trees.listing(unused)}"
+                f"No marked or recognised loss depends on these parameters:{trees.listing(unused)}"
                 "Remove them, or pass allow_unused=True to give them zero curvature."
             )
         return unused

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
@@ -135,21 +136,33 @@ class Model:
         live |= {op for op in cut if op.outputs[0] in live}
         return functools.partial(self.total, kind=lambda _: _Without(live, cut))
 
-    def mean_curvature(self, terms: Collection[Term]) -> dict[str, Array]:
-        """The mean over each parameter's entries of the diagonal of the Hessian of `terms`.
+    def diagonal(self, terms: Collection[Term], probes: int = 1) -> dict[str, Array]:
+        """That of the Hessian of `terms`, from products with random signs (Hutchinson, 1989).
 
-        It is exact for weight decay, and otherwise Hutchinson's estimate from one probe.
+        Each probe takes every `probes`-th entry, so a narrower band than that is exact.
         """
         behind = needed(x.z for x in terms)
         x = {k: y for k, y in self.param_values.items() if y.size and self.params[k] in behind}
-        probe = {name: jnp.ones_like(y) for name, y in x.items()}
-        if not all(term.whole for term in terms):
-            keys = jax.random.split(jax.random.key(0), len(x))
-            for key, (name, y) in zip(keys, probe.items(), strict=True):
-                probe[name] = y * jax.random.rademacher(key, y.shape, y.dtype)
-        bent = jax.jvp(jax.grad(self.part(terms)), (x,), (probe,))[1]
-        wide = {k: y.astype(linalg.statistics_dtype(y.dtype)) for k, y in bent.items()}
-        return {k: jnp.maximum(jnp.nan_to_num(jnp.mean(y * probe[k])), 0) for k, y in wide.items()}
+        product = jax.linearize(jax.grad(self.part(terms)), x)[1]
+        if all(term.whole for term in terms):
+            return product({name: jnp.ones_like(y) for name, y in x.items()})
+        keys = jax.random.split(jax.random.key(0), len(x))
+        starts = np.cumsum([0, *(y.size for y in x.values())]) % probes
+
+        def add(index: Array, found: dict[str, Array]) -> dict[str, Array]:
+            probe = {}
+            for key, start, (name, y) in zip(keys, starts, x.items(), strict=False):
+                own = (int(start) + jnp.arange(y.size).reshape(y.shape)) % probes == index
+                probe[name] = jnp.zeros_like(y) + own * jax.random.rademacher(key, y.shape, y.dtype)
+            return {k: found[k] + probe[k] * y for k, y in product(probe).items()}
+
+        return lax.fori_loop(0, probes, add, {name: 0 * y for name, y in x.items()})
+
+    def mean_curvature(self, terms: Collection[Term]) -> dict[str, Array]:
+        """The mean of `diagonal` over each parameter's entries, or 0 if that is negative."""
+        own = self.diagonal(terms).items()
+        means = {k: jnp.mean(x, dtype=linalg.statistics_dtype(x.dtype)) for k, x in own}
+        return {name: jnp.maximum(jnp.nan_to_num(x), 0) for name, x in means.items()}
 
     def weights(self, axis_name: replicas.AxisName = None) -> list[Array]:
         """Each mark's `w = ∂(total)/∂ℓ`."""

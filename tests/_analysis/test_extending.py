@@ -52,7 +52,7 @@ class Shifted(Definite):
 def isotropic(fitting):
     space, previous = fitting.problem.space, fitting.previous
     value = fitting.run(factors_of).trace() / space.size
-    return Fit(Isotropic(value + (previous.curvature.value if previous else 0), space), 0.0)
+    return Fit(Isotropic(value + (previous.value if previous else 0), space), 0.0, None)
 
 
 def test_a_new_curvature_serves_the_posterior_and_influence(x64, monkeypatch):

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import jaxcurv
 from jaxcurv._analysis import links
-from jaxcurv._analysis.likelihood import Likelihood
 from jaxcurv._core import progress
 from tests._analysis import models
 from tests._analysis.models import DATA, PARAMS, SIZES, TOKENS, dataset, dense, flat
@@ -85,7 +84,7 @@ def test_tuning_finds_where_the_evidences_gradient_vanishes():
     assert_close(slope(PRIOR), np.add.reduceat(each, np.cumsum([0, *SIZES[:-1]])))
 
 
-def test_marks_count_once_inside_scans_and_branches_and_under_any_weight():
+def test_unweighted_marks_count_once_inside_scans_and_branches():
     def loss_fn(w, x, weights):
         def step(total, row):
             own = jax.lax.cond(
@@ -97,9 +96,9 @@ def test_marks_count_once_inside_scans_and_branches_and_under_any_weight():
         return jnp.sqrt(first) + jaxcurv.losses.squared_error(x @ w) @ weights + w @ w, "aux"
 
     w, x, weights = normal(2), normal(4, 2), np.array([0.3, 0.0, 2.0, -1.0])
-    totals = jax.jit(Likelihood(loss_fn, True).totals)(w, x, weights)
-    assert_close(totals.loss, 1.5 * np.sum((x[[0, 2]] @ w) ** 2))
-    assert (totals.count, totals.losses) == (4, ("l2_loss", "squared_error"))
+    post = jaxcurv.laplace(loss_fn, w, x, weights, has_aux=True, weighted=False)
+    assert_close(post.loss, 1.5 * np.sum((x[[0, 2]] @ w) ** 2))
+    assert (post.count, post.losses) == (4, ("l2_loss", "squared_error"))
 
 
 X, NEW = normal(11, 3) * [1, 10, 0.1], normal(4, 3)
@@ -206,7 +205,7 @@ def test_slow_passes_draw_a_bar_on_a_terminal(capsys, monkeypatch):
 
 
 def test_a_prior_that_rounding_outweighs_is_warned_of():
-    post = jaxcurv.laplace(line_loss, LINE, dataset((X + 1e9, Y), 4))
+    post = jaxcurv.laplace(line_loss, LINE, dataset((X + 1e9, Y), 4), curvature="kfac")
     with pytest.warns(RuntimeWarning, match="Standardise the inputs"):
         post.log_evidence(1.0)
 

@@ -105,10 +105,9 @@ def test_a_previous_posterior_adds_its_data(curvature):
 
 
 def test_a_previous_posterior_of_other_blocks_is_refused():
+    previous = jaxcurv.laplace(line_loss, LINE, X, Y, curvature="full")
     with pytest.raises(ValueError, match="same curvature"):
-        jaxcurv.laplace(
-            line_loss, LINE, X, Y, previous=jaxcurv.laplace(line_loss, LINE, X, Y, curvature="full")
-        )
+        jaxcurv.laplace(line_loss, LINE, X, Y, curvature="kfac", previous=previous)
 
 
 @pytest.mark.parametrize("curvature", ["kfac", "full"])
@@ -149,28 +148,6 @@ def test_an_accelerators_rounding_changes_nothing(round_products):
         assert_close(covariance(), expected, 1e-5)
 
 
-@pytest.mark.slow
-def test_weights_count_if_asked_to_and_are_otherwise_warned_of():
-    def chi_square(p, x, y, sigma):
-        return (losses.l2_loss(line(p, x), y) / sigma[:, None] ** 2).sum()
-
-    sigma = np.repeat([0.1, 2.0], 6)
-    expected = np.repeat(np.sqrt(np.diag(np.linalg.inv(A.T / sigma**2 @ A))), 2)
-    for data in (X, Y, sigma), [dataset((X, Y, sigma), 6)]:
-        post = jaxcurv.laplace(chi_square, LINE, *data, curvature="full", weighted=True)
-        assert_close((post.std(0.0), post.loss), (expected, chi_square(LINE, X, Y, sigma)))
-        with pytest.warns(UserWarning, match="weighted=True"):
-            jaxcurv.laplace(chi_square, LINE, *data, curvature="full")
-
-
-def test_marked_weight_decay_is_no_observation():
-    def loss_fn(p, x, y):
-        return line_loss(p, x, y) + 1e-3 * losses.l2_loss(p["w"] - 1).sum()
-
-    post = jaxcurv.laplace(loss_fn, LINE, dataset((X, Y), 5))
-    assert_close((post.count, post.curvature.to_dense()), (24, np.kron(A.T @ A, np.eye(2))))
-
-
 def test_label_smoothing_in_two_terms_is_one_observation():
     def two(p, x, y):
         z = line(p, x)
@@ -186,17 +163,7 @@ def test_label_smoothing_in_two_terms_is_one_observation():
     assert_close(*((x.loss, x.count, x.curvature.to_dense()) for x in (found, expected)))
 
 
-def test_the_default_warns_where_it_drops_correlations_in_a_small_model():
-    def loss_fn(b, x):
-        return losses.l2_loss(b[0] * jnp.exp(-b[1] * x)).sum()
-
-    with pytest.warns(UserWarning, match='pass curvature="full"'):
-        jaxcurv.laplace(loss_fn, np.ones(2), X[:, 0])
-    jaxcurv.laplace(loss_fn, np.ones(2), X[:, 0], curvature="kfac")
-
-
 @pytest.mark.slow_after(1)
-@pytest.mark.filterwarnings("ignore:The marked losses have weights")
 @pytest.mark.parametrize(
     ("loss", "link"),
     [

@@ -17,7 +17,7 @@ def test_parameters_without_curvature_have_their_reasons():
     wrt = {name: name != "left_out" for name in params}
     rows = blocks_of(l2(model), params, np.ones((3, 2)), wrt=wrt)
     assert {name: row["reason"] for name, row in rows.items() if row["block"] == "none"} == {
-        "<unused>": "no marked loss depends on it",
+        "<unused>": "no marked or recognised loss depends on it",
         "count": "it is not floating point",
         "frozen": "no gradient reaches it",
         "left_out": "wrt leaves it out",

@@ -322,7 +322,7 @@ def in_custom_rule(p, x, y):
 @pytest.mark.parametrize(
     ("loss_fn", "options", "error", "message"),
     [
-        (lambda p, x, y: optax.l2_loss(mlp(p, x)).sum(), {}, ValueError, "no marked loss"),
+        (lambda p, x, y: abs(mlp(p, x)).sum(), {}, ValueError, "ends in `abs`"),
         (lambda *a: lax.stop_gradient(mean_loss(*a)), {}, ValueError, "no marked loss"),
         (lambda p, x, y: cross_entropy(mlp(p, x), y), {}, TypeError, r"scalar.*\[5\]"),
         (lambda *a: (mean_loss(*a), 1), {}, TypeError, "pass has_aux=True"),

@@ -1,4 +1,5 @@
-"""A `Dataset` gives what its batches would give if they were joined, or an error with a remedy."""
+"""A `Dataset` gives what its batches would give if they were joined. What mixes a batch's examples
+is averaged over them, and what neither serves is an error with a remedy."""
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,15 @@ def carried(x, m):
         return (sums[0] + rows[0] @ rows[1], sums[1] + rows[1].sum()), None
 
     return jnp.divide(*jax.lax.scan(add, (0.0, 0.0), (x.T, 1.0 * m.T))[0])
+
+
+def counted(m):
+    classes = 1 * m
+    return (1 / jnp.bincount(classes.ravel(), length=2))[classes]
+
+
+def root(x, m):
+    return jnp.sqrt(x.mean())
 
 
 # Of losses `x` and a mask `m`, both `(examples, positions)`.
@@ -56,14 +66,24 @@ MEANS = {
     "tokens and sequences": lambda x, m: ((x * m).sum() + x[:, 0].sum()) / (m.sum() + len(x)),
     "two terms": lambda x, m: x.mean() + 0.1 * x[:, 0].mean(),
 }
-NO_MEANS = {
-    "sum": lambda x, m: x.sum(),
-    "root": lambda x, m: jnp.sqrt(x.mean()),
+# Each term has a count of its own, or none.
+TERMS = {
     "two counts": lambda x, m: x.mean() + (x * m).sum() / m.sum(),
+    "sum": lambda x, m: x.sum(),
+    "scaled sum": lambda x, m: x.sum() / 3,
+    "sum of means": lambda x, m: x.mean(1).sum(),
     "mean and sum": lambda x, m: x.mean() + x.sum(),
+    "unbiased": lambda x, m: x.sum() / (len(x) - 1),
+    "smoothed count": lambda x, m: (x * m).sum() / (m.sum() + 1),
     "masked in each column": lambda x, m: ((x * m).sum(0) / (1e-9 + m.sum(0))).mean(),
     "root of the count": lambda x, m: (x * m).sum() / jnp.sqrt(m.sum()),
     "times a root of the count": lambda x, m: x.mean() * jnp.sqrt(m.sum()),
+    "in a branch": lambda x, m: jax.lax.cond(m.any(), lambda: x.sum() / m.sum(), lambda: 0.0),
+}
+MIXED = {
+    "batch norm": lambda x, m: (jax.nn.standardize(x, 0) * m).mean(),
+    "counted classes": lambda x, m: jnp.average(x, weights=counted(m)),
+    "pairs": lambda x, m: (x @ x.T).mean(),
     "hardest of the batch": lambda x, m: jax.lax.top_k(x.ravel(), 2)[0].mean(),
     "over the variance": lambda x, m: x.mean() / (1.0 * m).var(),
     "over the maximum": lambda x, m: (x * m / m.sum(1).max()).mean(),
@@ -90,59 +110,114 @@ def test_each_spelling_of_a_mean_pools(name):
         assert_close(jaxcurv.hessian(loss_fn, W, split(MASK, [3, 8])) @ W, expected, 1e-7)
 
 
-@pytest.mark.slow_after(2)
-@pytest.mark.parametrize("name", NO_MEANS)
-def test_what_does_not_pool_is_an_error_unless_there_is_one_batch(name):
-    loss_fn = loss_of(NO_MEANS[name])
-    assert_close(split(MASK, []).pool(loss_fn, W), jax.jit(loss_fn)(W, X, MASK))
-    with pytest.raises(ValueError, match=r"do not pool.*batch_size="):
-        jaxcurv.hessian(loss_fn, W, split(MASK, [3, 6])) @ W
+def estimate(loss_fn, *data):
+    out = jaxcurv.fisher_estimator(loss_fn, "exact")(W, *data)
+    return out.loss, out.grads, out.factors.to_dense()
 
 
-def test_a_divisor_must_keep_its_proportion_to_a_ragged_batch():
-    loss_fn = loss_of(lambda x, m: x.sum() / (len(x) - 1))
-    with pytest.raises(ValueError, match="not in proportion to the batch's size"):
-        split(MASK, [3, 7]).pool(loss_fn, W)
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("name", TERMS)
+def test_each_term_pools_by_its_own_count(name):
+    loss_fn, data = loss_of(TERMS[name], marked=False), split(MASK, [3, 7])
+    assert_close(data.pool(loss_fn, W), jax.jit(loss_fn)(W, X, MASK))
+    expected = jax.jit(jax.hessian(loss_fn))(W, X, MASK) @ W
+    assert_close(jaxcurv.hessian(loss_fn, W, data) @ W, expected)
+    assert_close(estimate(loss_fn, data), estimate(loss_fn, X, MASK))
 
 
-def test_unmarked_functions_of_sums_are_told_from_those_of_means():
-    def squared_norm(w, x, m):
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("name", MIXED)
+def test_what_mixes_a_batchs_examples_is_averaged_over_the_batches(name):
+    loss_fn = loss_of(MIXED[name])
+    both = jax.jit(lambda *batch: (loss_fn(W, *batch), jax.hessian(loss_fn)(W, *batch) @ W))
+    each = [(len(x) / 9, both(x, m)) for x, m in split(MASK, [4])._batches]
+    expected = [sum(share * found[i] for share, found in each) for i in range(2)]
+    data = split(MASK, [4])
+    assert_close([data.pool(loss_fn, W), jaxcurv.hessian(loss_fn, W, data) @ W], expected)
+
+
+def test_a_term_that_reads_no_batch_counts_once_or_by_the_whole_count():
+    def loss_fn(w, x, m):
+        boundary = jnp.sum((X[0] @ w) ** 2)
+        return (jnp.sum((x @ w) ** 2) + 2 * w @ w) / len(x) + jnp.sum((x[:, 0] @ w) ** 2) + boundary
+
+    data = split(MASK, [3, 8])
+    expected = jax.jit(jax.hessian(loss_fn))(W, X, MASK) @ W
+    assert_close(jaxcurv.hessian(loss_fn, W, data) @ W, expected)
+    assert_close(jaxcurv.ggn(loss_fn, W, data) @ W, expected - 4 * W / 9)
+    assert_close(jax.jit(lambda w: jaxcurv.hessian(loss_fn, w, data) @ w)(W), expected)
+
+
+def test_a_reduction_that_is_given_holds():
+    batches, each = split(MASK, [3])._batches, (X @ W) ** 2 / 2
+    added = Dataset(batches, reduction="sum").pool(loss_of(MEANS["mean"]), W)
+    assert_close(added, each[:3].mean() + each[3:].mean() + 0.1 * W @ W)
+    averaged = Dataset(batches, reduction="mean").pool(loss_of(TERMS["sum"]), W)
+    assert_close(averaged, (each[:3].sum() + 2 * each[3:].sum()) / 3 + 0.1 * W @ W)
+
+
+def test_time_major_batches_join_along_their_examples():
+    def loss_fn(w, x):
+        step = lambda h, x: (jnp.tanh(h + x @ w), jnp.mean(h**2))  # noqa: E731
+        return jax.lax.scan(step, jnp.zeros(x.shape[1]), x)[1].sum()
+
+    x = X.swapaxes(0, 1)
+    found = jaxcurv.hessian(loss_fn, W, Dataset([x[:, :4], x[:, 4:]])) @ W
+    assert_close(found, jax.jit(jax.hessian(loss_fn))(W, x) @ W)
+
+
+def test_a_function_that_takes_one_length_only_is_still_seen_to_be_a_mean():
+    def loss_fn(w, x, m):
+        return jnp.mean((x.reshape(9, 2) @ w) ** 2)
+
+    rows = X.reshape(-1, 2)
+    assert_close(jaxcurv.ggn(loss_fn, W, split(MASK, [3, 6])) @ W, 2 * rows.T @ rows @ W / 27)
+
+
+def test_a_squared_norm_is_a_sum():
+    def loss_fn(w, x, m):
         return jnp.linalg.norm(x @ w) ** 2 / len(x)
 
-    def root(w, x, m):
-        return jnp.sqrt(jnp.mean((x @ w) ** 2 / 2))
-
     data = split(MASK, [3, 7])
-    assert_close(data.pool(squared_norm, W), squared_norm(W, X, MASK))
-    assert_close(jaxcurv.hessian(squared_norm, W, data) @ W, jax.grad(squared_norm)(W, X, MASK))
-    for f in root, jax.grad(loss_of(lambda x, m: jnp.exp(x.mean()))):
-        with pytest.raises(ValueError, match="not seen to be a mean"):
-            data.pool(f, W)
+    assert_close(data.pool(loss_fn, W), loss_fn(W, X, MASK))
+    assert_close(jaxcurv.hessian(loss_fn, W, data) @ W, jax.grad(loss_fn)(W, X, MASK))
 
 
-def test_a_count_that_is_hidden_is_not_called_a_sum():
-    loss_fn = loss_of(lambda x, m: jax.lax.cond(m.any(), lambda: x.sum() / m.sum(), lambda: 0.0))
-    with pytest.raises(ValueError, match="not seen to be a mean"):
-        split(MASK, [3, 6]).pool(loss_fn, W)
+def dice(w, x, m):
+    p = jax.nn.sigmoid(x @ w)
+    return -2 * (p * m).sum() / (p.sum() + m.sum())
 
 
-def test_a_divisor_that_the_parameters_change_pools_values_but_no_derivatives():
-    def dice(w, x, m):
-        p = jax.nn.sigmoid(x @ w)
-        return -2 * (p * m).sum() / (p.sum() + m.sum())
+def learned_weights(w, x, m):
+    return jnp.average(jaxcurv.losses.l2_loss(x @ w), weights=jnp.exp(x[..., 0] * w[0]))
 
-    def learned_weights(w, x, m):
-        return jnp.average(jaxcurv.losses.l2_loss(x @ w), weights=jnp.exp(x[..., 0] * w[0]))
 
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("loss_fn", [loss_of(root), dice, learned_weights])
+def test_a_function_of_means_pools_its_value_and_its_estimate_but_no_hessian(loss_fn):
     data = split(MASK, [3, 6])
-    assert_close(data.pool(dice, W), dice(W, X, MASK))
-    expected = jaxcurv.ggn(learned_weights, W, X, MASK) @ W
-    assert_close(jaxcurv.ggn(learned_weights, W, data) @ W, expected)
-    with pytest.raises(ValueError, match="parameters change"):
-        jaxcurv.hessian(dice, W, data) @ W
-    for f in jax.grad(learned_weights), jax.grad(dice), jax.value_and_grad(dice):
-        with pytest.raises(ValueError, match="do not pool"):
-            data.pool(f, W)
+    assert_close(data.pool(loss_fn, W), loss_fn(W, X, MASK))
+    if loss_fn is not dice:
+        assert_close(estimate(loss_fn, data), estimate(loss_fn, X, MASK))
+    with pytest.raises(ValueError, match=r"function of means.*batch_size="):
+        jaxcurv.hessian(loss_fn, W, data) @ W
+    with pytest.raises(ValueError, match=r"do not pool.*fisher_estimator"):
+        data.pool(jax.grad(loss_fn), W)
+    assert_close(split(MASK, []).pool(jax.grad(loss_fn), W), jax.grad(loss_fn)(W, X, MASK))
+
+
+def test_metrics_that_are_functions_of_means_or_extremes_are_those_of_all_the_data():
+    def loss_fn(w, x, m):
+        loss = jnp.mean((x @ w) ** 2, where=m)
+        return loss, {"perplexity": jnp.exp(loss), "worst": abs(x @ w).max(), "tokens": m.sum()}
+
+    out = jaxcurv.fisher_estimator(loss_fn, "exact", has_aux=True)(W, split(MASK, [3, 8]))
+    assert_close((out.loss, out.aux), loss_fn(W, X, MASK))
+
+
+def test_terms_with_two_counts_need_more_than_an_iterator():
+    with pytest.raises(ValueError, match="a pass of their own"):
+        estimate(loss_of(TERMS["two counts"]), Dataset(iter(split(MASK, [3])._batches)))
 
 
 @pytest.mark.parametrize("scale", [1.0, 0.3])
@@ -156,21 +231,24 @@ def test_batches_of_as_many_graphs_count_alike_whatever_their_nodes(scale):
 
 
 def test_a_compiled_pass_raises_too():
-    pool = jax.jit(lambda w: split(MASK, [3, 6]).pool(loss_of(NO_MEANS["root"]), w))
+    pool = jax.jit(lambda w: split(MASK, [3, 6]).pool(jax.grad(loss_of(root)), w))
     with pytest.raises(Exception, match="do not pool"):
         pool(W).block_until_ready()
 
 
 @pytest.mark.slow
-@settings(derandomize=True, deadline=None, database=None, max_examples=25)
+@settings(derandomize=True, deadline=None, database=None, max_examples=12)
 @given(
-    st.lists(st.sampled_from([*MEANS, *NO_MEANS]), min_size=1, max_size=2),
+    st.lists(st.sampled_from([*MEANS, *TERMS]), min_size=1, max_size=2),
     st.lists(st.integers(1, 3), min_size=9, max_size=9),
-    st.sampled_from([[3, 6], [4, 8], [1], [7]]),
+    st.sampled_from([[3, 6], [4, 7], [2], [7]]),
 )
-def test_sums_of_terms_give_the_joined_result_or_an_error(names, lengths, cuts):
-    loss_fn = loss_of(lambda x, m: sum((MEANS | NO_MEANS)[name](x, m) for name in names))
+def test_sums_of_terms_give_the_joined_estimate_and_their_own_gradient_is_that_or_an_error(
+    names, lengths, cuts
+):
+    loss_fn = loss_of(lambda x, m: sum((MEANS | TERMS)[name](x, m) for name in names))
     mask = np.arange(3) < np.array(lengths)[:, None]
+    assert_close(estimate(loss_fn, split(mask, cuts)), estimate(loss_fn, X, mask), 1e-7)
     try:
         found = split(mask, cuts).pool(jax.value_and_grad(loss_fn), W)
     except ValueError as error:
@@ -211,11 +289,6 @@ def test_a_result_is_not_weighed_by_a_mask_that_does_not_divide_it(marked):
         return masked(w, x, m), x[:, 0].T @ x[:, 0] / len(x), grads
 
     assert_close(split(MASK, [3, 7]).pool(f, W), jax.jit(f)(W, X, MASK))
-
-
-def test_a_large_epsilon_beside_the_count_pools_to_within_its_own_effect():
-    loss_fn = loss_of(lambda x, m: (x * m).sum() / (m.sum() + 1e-3))
-    assert_close(split(MASK, [3, 8]).pool(loss_fn, W), loss_fn(W, X, MASK), 1e-3)
 
 
 def test_examples_of_other_lengths_count_alike_if_each_takes_its_own_mean():

@@ -69,7 +69,7 @@ def test_rows_that_share_a_term_count_as_the_geometric_mean():
 def damping_of(a, g, given=None, before=None):
     earlier = {"w": Kronecker(a if before is None else before, g)}
     rows = jnp.full(1, 12.0)  # The inputs' share is √(3 / 12).
-    evidence = Evidence(earlier, jnp.array(1.0), 1.0, jnp.array(7.0), rows, ())
+    evidence = Evidence(earlier, jnp.array(1.0), 1.0, jnp.array(7.0), rows, (), {})
     shifts, damping = Damping(given).choose(STACKS, {"w": Kronecker(a, g)}, 3, evidence)
     return shifts["w"].a[0], shifts["w"].g[0], damping
 
