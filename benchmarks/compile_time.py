@@ -1,25 +1,29 @@
 """Times the wait for the first step, beside Adam's.
 
-    python -m benchmarks.compile_time [--model transformer | mlp | shapes | equation]
+    python -m benchmarks.compile_time [--model transformer | mlp | shapes | equation | terms]
 
 Every step is traced and compiled once, from empty caches. Kernels that are the same count once,
 since XLA's CPU compiles them once. The race's transformer and a residual MLP have their blocks
 unrolled or under `scan`. The models of many shapes also run `tx.init` outside `jit`, and 200 steps.
+"terms" times the reading of a plain loss with weight decay, as a share of tracing a step.
 """
 
 import argparse
 import functools
 import re
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import jaxcurv
 from benchmarks import many_shapes
 from benchmarks.race.tasks import layers
 from examples.equations import EQUATIONS
+from jaxcurv._tracing.terms import read_terms
 
 VOCABULARY, WIDTH, BATCH, LENGTH = 96, 64, 8, 64
 STEPS = 200
@@ -38,7 +42,7 @@ def mlp(depth, scanned):
 
     def loss_fn(params, x, y):
         logits = through(block, params, x)
-        return jaxcurv.losses.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
     shapes = {"w": (WIDTH, WIDTH), "b": (WIDTH,), "scale": (WIDTH,)}
     one = {name: jnp.ones((depth,) * scanned + shape) for name, shape in shapes.items()}
@@ -56,7 +60,7 @@ def transformer(depth, scanned):
         x = params["embedding"][text] + params["position"]
         x = through(functools.partial(layers.block, causal=True), params["blocks"], x)
         logits = layers.dense(params["head"], layers.norm(params["norm"], x))
-        return jaxcurv.losses.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
 
     return loss_fn, jax.eval_shape(init, jax.random.key(0)), (jnp.zeros((BATCH, LENGTH), int),) * 2
 
@@ -134,9 +138,46 @@ def waits(models, optimizer):
         print("|", " | ".join([name, *cells]), "|", flush=True)
 
 
+def with_decay(loss_fn):
+    return lambda p, *args: (
+        loss_fn(p, *args) + 1e-4 * sum(jnp.sum(x**2) for x in jax.tree.leaves(p))
+    )
+
+
+def tracing(optimizer, loss_fn, params, args):
+    """The seconds to trace and lower a step, and those of them that go to reading the terms."""
+    step, *operands = training(optimizer(loss_fn, args), loss_fn, params, args)
+    spent = []
+
+    def timed(*args):
+        start = time.perf_counter()
+        found = read_terms(*args)
+        spent.append(time.perf_counter() - start)
+        return found
+
+    jax.clear_caches()
+    with mock.patch("jaxcurv._tracing.model.read_terms", timed):
+        start = time.perf_counter()
+        jax.jit(step).lower(*operands)
+        return time.perf_counter() - start, sum(spent)
+
+
+def reading(repeats=5):
+    print("| model | optimizer | tracing, s | reading the terms, s | share |")
+    cases = [("transformer, 8 blocks", jaxcurv.kfac, transformer(8, False))]
+    cases += [("MLP, 50 blocks", jaxcurv.kfac, mlp(50, False))]
+    cases += [("Poisson", jaxcurv.natural_gradient, equation())]
+    for name, optimizer, (loss_fn, params, args) in cases:
+        runs = [tracing(optimizer, with_decay(loss_fn), params, args) for _ in range(repeats)]
+        whole, own = np.median(runs, 0)
+        print(f"| {name} | {optimizer.__name__} | {whole:.2f} | {own:.3f} | {own / whole:.1%} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", choices=[*MODELS, "shapes", "equation"], default="transformer")
+    parser.add_argument(
+        "--model", choices=[*MODELS, "shapes", "equation", "terms"], default="transformer"
+    )
     model = parser.parse_args().model
     # The first compilation also starts the compiler.
     cost(*training(optax.adam(1e-3), *mlp(1, scanned=True)))
@@ -145,6 +186,8 @@ def main():
         waits({"U-Net": many_shapes.unet(), "graph": many_shapes.graph_network()}, jaxcurv.kfac)
     elif model == "equation":
         waits({"Poisson": equation()}, jaxcurv.natural_gradient)
+    elif model == "terms":
+        reading()
     else:
         depths(*MODELS[model])
 

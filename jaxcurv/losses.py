@@ -1,5 +1,8 @@
 """Losses that mark where the back-propagation of curvature starts.
 
+Squares, cross-entropies, and Huber's and Poisson's losses are recognised without them. Marks choose
+among terms, and serve what cannot be recognised.
+
 Those that optax has keep its signatures, values and gradients. None is reduced: take their mean,
 sum, masked or weighted sum as you like. Outside jaxcurv's transforms they are ordinary functions.
 

@@ -1,4 +1,4 @@
-"""Random sums of plain terms, held to dense autodiff: a loss's head, where `programs` has layers."""
+"""Random sums of plain terms, held to dense autodiff: heads, where `programs` has layers."""
 
 import jax
 import jax.numpy as jnp

@@ -198,6 +198,9 @@ SPELLINGS = {
         lambda z, d: (
             -jnp.mean(d.bits * (s := nn.log_sigmoid(z)) + (1 - d.bits) * jnp.log(-jnp.expm1(s)))
         ),
+        lambda z, d: jnp.mean(
+            jnp.where(z >= 0, z, 0) - z * d.bits + jnp.log(1 + jnp.exp(-jnp.where(z >= 0, z, -z)))
+        ),
         lambda z, d: -stats.bernoulli.logpmf(d.bits, nn.sigmoid(z)).mean(),
     ),
     "poisson": (

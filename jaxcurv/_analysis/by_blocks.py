@@ -11,6 +11,7 @@ from jax import Array
 from jaxcurv._analysis import accuracy
 from jaxcurv._analysis.fitting import Fit, Fitting
 from jaxcurv._core import kernels, linalg, trees
+from jaxcurv._core.pieces import total
 from jaxcurv._core.trees import Bundle
 from jaxcurv._estimation.ekfac import corrected, factors_of
 from jaxcurv._matrices import sums
@@ -80,7 +81,7 @@ def _shares(matrix: Eigenfactors, options: dict, fittings: list[Fitting]) -> dic
         found = _along(matrix, fitting)
         if diagonals := matrix.layout.diagonals:
             both = [_of_data(fitting).run(factors_of), *filter(None, [fitting.previous])]
-            own = {k: Diagonal(sum(x.blocks[k][Diagonal.KEY] for x in both)) for k in diagonals}
+            own = {k: Diagonal(total(x.blocks[k][Diagonal.KEY] for x in both)) for k in diagonals}
             blocks = found.blocks | {name: x.store() for name, x in own.items()}
             found = dataclasses.replace(found, blocks=blocks)
         stored = _constrained(found, fitting).blocks.items()

@@ -22,8 +22,8 @@ from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.problem import Problem
 from jaxcurv._matrices.base import MAX_DENSE_SIZE
 from jaxcurv._matrices.low_rank import LowRank
-from jaxcurv._tracing import counts
 from jaxcurv._tracing.model import losses_of
+from jaxcurv._tracing.term_counts import counted_terms
 
 # Each curvature's fit, and whether it takes a backward pass for each output of an example.
 CURVATURES: dict[str, tuple[Callable[[Fitting], Fit], bool]] = {
@@ -106,7 +106,7 @@ def laplace(
         rank = len(previous.curvature.values)  # type: ignore[attr-defined]
     fit, by_outputs = CURVATURES[method]
 
-    counted = counts.of_terms(loss_fn, params, problem.first().open(), has_aux)
+    counted = counted_terms(loss_fn, params, problem.first().open(), has_aux)
     is_mean = any(x and (not term.penalty or "batch" in x) for term, x in counted.items())
     likelihood = Likelihood(loss_fn, has_aux, weighted is not None and not weighted, not previous)
     terms = likelihood.kept(losses_of(list(counted)))
@@ -128,8 +128,8 @@ def laplace(
         *normal, rest = parts_of(terms)
         parts = dataclasses.replace(parts, noises=len(normal), has_rest=bool(rest or hessians))
         (matrix, rounding, _), parts = _fitted(fit, fitting, parts, previous)
-    losses = {links.name_of(x.mark) for x in terms if not x.penalty}
-    losses = tuple(sorted(losses.union(previous.losses if previous else ())))
+    kinds = {links.name_of(x.mark) for x in terms if not x.penalty}
+    losses = tuple(sorted(kinds.union(previous.losses if previous else ())))
     # A loss of one kind whose weights average 1 has no parts beyond its sum and its count.
     unit = likelihood.unit or (is_mean and not weighted) or all(x.scale == 1 for x in terms)
     plain = not parts.noises or (unit and len(losses) == 1 and not (previous and previous.terms))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcurv._core import compat, linalg, trees
+from jaxcurv._core.pieces import total
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.pooling import Summed
 from jaxcurv._tracing import families, marks, views
@@ -99,8 +100,8 @@ class Likelihood:
     def others(self, params: PyTree, *args: Any) -> Array:
         """What has the derivatives of the terms that have no loss."""
         model = read_loss(self.loss_fn, params, args, self.has_aux)
-        total = model.part([x for x in self.kept(model.terms) if not x.loss])(model.param_values)
-        return self._of_rest * total
+        others = model.part([x for x in self.kept(model.terms) if not x.loss])
+        return self._of_rest * others(model.param_values)
 
     def totals(self, params: PyTree, *args: Any, decay: bool = True) -> Totals:
         """Those of one batch."""
@@ -123,8 +124,8 @@ class Likelihood:
             w = once * number if self.unit and not term.penalty else self.scale * w
             loss = jnp.sum(w * jnp.where(w > 0, own.reshape(w.shape).astype(dtype), 0))
             precision = size * w.sum() / variances[term]
-            counts = (count, 0) if term.reads_batch else (0, count)
-            rows[term] = [jnp.asarray(x, dtype) for x in (loss, weight, precision, *counts)]
+            both = (count, 0) if term.reads_batch else (0, count)
+            rows[term] = [jnp.asarray(x, dtype) for x in (loss, weight, precision, *both)]
         zeros = [jnp.zeros((), dtype)] * 5
         sums = [
             [sum(y) for y in zip(zeros, *map(rows.get, x), strict=True)] for x in parts_of(terms)
@@ -150,7 +151,7 @@ def _observations(model: Model, weights: list[Array]) -> list[Array]:
     for i, mark in enumerate(model.marks):
         logits = _origin(mark.emit.inputs[0]), weights[i].shape, mark.op.scans
         groups[logits if mark.loss.saturates else i].append(i)
-    found = {}
+    found: dict[int, Array] = {}
     for group in groups.values():
         found.update(zip(group, shares([weights[i] for i in group]), strict=True))
     for i, term in enumerate(mark.term for mark in model.marks):
@@ -160,7 +161,7 @@ def _observations(model: Model, weights: list[Array]) -> list[Array]:
         if len(sites) > size and len(sites) % size == 0:
             slopes = model.slopes(sites)
             own = [x.a * term.arranged(x, slopes[x]).sum(-1) for x in sites]
-            raters = [sum(own[j : j + size]) for j in range(0, len(own), size)]
+            raters = [total(own[j : j + size]) for j in range(0, len(own), size)]
             found[i] *= shares(lax.stop_gradient(raters)).sum(0).astype(found[i].dtype)
     return [found[i] * mark.term.repeats for i, mark in enumerate(model.marks)]
 
@@ -177,7 +178,7 @@ def _origin(node: Node) -> Node:
 def _losses(model: Model) -> list[Array]:
     """Each mark's ℓ, marked again and stacked over the scans around it. This uses `model` up."""
     given = [mark for mark in model.marks if mark.term.emit]
-    labels = model.with_labels([[0]] * len(model.marks), None)
+    labels = model.with_labels([[jnp.zeros((), bool)]] * len(model.marks), None)
     # An "emit" carries its operands out of control flow, so each is rewired to carry ℓ.
     for mark in given:
         mark.op.inputs, mark.emit.inputs = mark.op.inputs + mark.emit.inputs, mark.op.outputs

@@ -69,9 +69,8 @@ class Parts:
         return x[: self.noises].reshape(groups, -1).sum(1)
 
     def _mean_precisions(self, groups: int) -> Array:
-        return linalg.ratio(
-            *(self._grouped(x, groups) for x in (self.precisions, self.counts)), 1.0
-        )
+        precisions, counts = (self._grouped(x, groups) for x in (self.precisions, self.counts))
+        return linalg.ratio(precisions, counts, 1.0)
 
     def scales(self, noise: Any) -> Array:
         """What each part is multiplied by, if an observation of average weight has this noise."""

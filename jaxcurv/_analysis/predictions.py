@@ -100,7 +100,10 @@ def predict(problem: Problem, inverse: Definite, names: tuple[str, ...], joint: 
         problem.call,
         problem.first(),
     )
-    leaves, structure = jax.tree.flatten(outline)
+    leaves, like = (
+        jax.tree.leaves(outline),
+        functools.partial(jax.tree.unflatten, jax.tree.structure(outline)),
+    )
     means, spreads = [], []
     for index, leaf in enumerate(leaves):
         own = dataclasses.replace(problem, call=Bundle.of((_Leaf(f, index), params)))
@@ -115,8 +118,8 @@ def predict(problem: Problem, inverse: Definite, names: tuple[str, ...], joint: 
 
     if joint:
         places = range(len(leaves))
-        spreads = [structure.unflatten([between(i, j) for j in places]) for i in places]
-    return Prediction(structure.unflatten(means), structure.unflatten(spreads))
+        spreads = [like([between(i, j) for j in places]) for i in places]
+    return Prediction(like(means), like(spreads))
 
 
 def _offsets(source: rows.RowSource, inverse: Definite, space: Space, names: tuple) -> Callable:

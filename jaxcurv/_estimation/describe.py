@@ -17,8 +17,9 @@ from jaxcurv._estimation.verify import check_blocks
 from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import Table, factor_shapes, memory
 from jaxcurv._matrices.layout import Place
-from jaxcurv._tracing import counts, derivatives
+from jaxcurv._tracing import derivatives
 from jaxcurv._tracing.linearity import has_custom_vjp
+from jaxcurv._tracing.term_counts import counted_terms
 
 
 def describe(
@@ -29,7 +30,8 @@ def describe(
     `params` and `args` may hold `jax.ShapeDtypeStruct`s; a `Dataset` stands for its first batch.
     `options` are those of `fisher_estimator`, except that unused parameters are listed by default.
     The table prints in a terminal and displays in a notebook, and its `rows` are dictionaries of
-    text. So are its `terms`, which list the loss's. Its note gives the size of `kfac`'s state for the parameters that `wrt` selects.
+    text. So are its `terms`, which list the loss's. Its note gives the size of `kfac`'s state for
+    the parameters that `wrt` selects.
     Routed experts get other blocks in `kfac` than in the estimator, unless `experts` is given;
     their rows then say so.
 
@@ -90,14 +92,14 @@ def describe(
     caption += f"; block_size={settings.block_size}" if settings.block_size else ""
     if count := len(plan.interacting()):
         caption += f"; batch norm mixes the examples' gradients of {count} of the parameters"
-    notes = "\n".join([*_hints(plan), state_size(for_kfac, kfac_plan)])
-    return Table(caption, rows, notes, _terms(settings, params, args))
+    note = "\n".join([*_hints(plan), state_size(for_kfac, kfac_plan)])
+    return Table(caption, rows, note, _terms(settings, params, args))
 
 
 def _terms(options: Options, params: PyTree, args: tuple) -> list[dict[str, str]]:
     """A row for each term. Weight decay has one, however many parameters it adds up."""
     unbound = replicas.unbound_axes(options.axis_name)
-    counted = counts.of_terms(options.loss_fn, params, args, options.has_aux, unbound)
+    counted = counted_terms(options.loss_fn, params, args, options.has_aux, unbound)
     marked, rows = any(term.emit for term in counted), []
     for term, count in counted.items():
         if term.emit or (term.loss and not (term.penalty or marked)):

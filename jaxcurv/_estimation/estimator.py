@@ -80,7 +80,7 @@ def fisher_estimator(
         num_samples: How many passes the random modes average.
         compute_params_stats: Whether to carry `w · s` to the parameters too.
         wrt: A mask, as `optax.masked` takes one, of the parameters that get curvature.
-        allow_unused: Whether parameters on which no marked loss depends get zero curvature, instead
+        allow_unused: Whether parameters on which no such loss depends get zero curvature, instead
             of an error.
         strict: Whether a fallback to a diagonal block or factor is an error.
         max_factor_size: The size beyond which only a factor's diagonal is kept.

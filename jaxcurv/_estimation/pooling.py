@@ -158,7 +158,9 @@ def _add(rule: Rule, call: Bundle, key: Any, old: Any, index: Any, batch: Bundle
     counts, least, most = (old.counts + counts, least, most) if old else (counts, checks, checks)
     leaves = (jnp.asarray(x) for x in finish(terms, counts))
     leaves = (x.astype(linalg.statistics_dtype(x.dtype)) for x in leaves)
-    return _Total(terms, counts, least, most, jax.tree.structure(result).unflatten(leaves))
+    return _Total(
+        terms, counts, least, most, jax.tree.unflatten(jax.tree.structure(result), leaves)
+    )
 
 
 def _check(faulty: Any) -> np.ndarray:

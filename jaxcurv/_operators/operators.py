@@ -218,7 +218,7 @@ def hessian(
     axis_name: AxisName = None,
     wrt: PyTree = None,
 ) -> Operator:
-    """The Hessian of `loss_fn(params, *args)`, regularisers included. It needs no marked loss.
+    """The Hessian of `loss_fn(params, *args)`, regularisers included. Any loss will do.
 
     Its products are those of Pearlmutter (1994), "Fast exact multiplication by the Hessian".
 
@@ -249,7 +249,8 @@ def ggn(
     axis_name: AxisName = None,
     wrt: PyTree = None,
 ) -> Operator:
-    """The Gauss-Newton matrix `Σ w Jᵀ ∇²ℓ J` of the marked losses, without any regulariser.
+    """The Gauss-Newton matrix `Σ w Jᵀ ∇²ℓ J` of the loss's marked terms or, if it has none, of
+    its recognised ones, without any penalty.
 
     `J` is the Jacobian of the model's outputs. A negative weight `w` counts as zero, so the matrix
     is positive semi-definite. The arguments are those of `hessian`. See Schraudolph (2002), "Fast

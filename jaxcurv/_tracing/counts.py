@@ -6,16 +6,14 @@ divide. A mean that goes back into the examples, as in batch norm, uses up its o
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxcurv._core import compat, trees
-from jaxcurv._tracing import axes, growth, views
+from jaxcurv._core import compat
+from jaxcurv._tracing import axes, views
 from jaxcurv._tracing.constants import literal
 from jaxcurv._tracing.graph import Node, Op, Program, downstream, has_derivative, walk
 from jaxcurv._tracing.growth import Growth, Length
-from jaxcurv._tracing.model import Model, read_loss
-from jaxcurv._tracing.terms import Term
 
 # The batch's own length, by which whatever mixes its examples is averaged.
 EXAMPLES = Length(0.0)
@@ -126,8 +124,9 @@ class Counts:
         """The power of `k` by which it grows if the batch is repeated `k` times."""
         if isinstance(x, Length):
             return 1
-        if isinstance(x, tuple):
-            return sum(power * self.degree(key) for key, power in x)
+        if not isinstance(x, Node):
+            factors: Factors = x
+            return sum(power * self.degree(key) for key, power in factors)
         if x in self.lengths:
             return self.lengths[x].power or 1
         return self._degrees.get(x, int(x in self.batch and not x.inexact))
@@ -336,15 +335,13 @@ class Counts:
 
     def _bent(self, node: Node, inputs: list[Node], power: float | None) -> Parts:
         """Those of a nonlinear function of values that are of the whole batch."""
-        flags = {"bent": True, "curved": any(map(self._moves_with_sums, inputs))}
+        curved = any(map(self._moves_with_sums, inputs))
         if power and len(inputs) == 1 and node.op and node.op.name != "div":
             self._degrees[node] = power * self.degree(inputs[0])
         elif node.op and node.op.name == "div":
             self._degrees[node] = self.degree(node.op.inputs[0]) - self.degree(inputs[0])
-        named = (x for source in inputs for x in self.parts(source) if x.term)
-        return frozenset(x._replace(**flags) for x in named) or frozenset(
-            [Part()._replace(**flags)]
-        )
+        named = [x for source in inputs for x in self.parts(source) if x.term]
+        return frozenset(x._replace(bent=True, curved=curved) for x in named or [Part()])
 
 
 def _under_root(node: Node) -> Node | None:
@@ -355,36 +352,3 @@ def _under_root(node: Node) -> Node | None:
 
 def _in_rule(op: Op) -> bool:
     return any(x.name in compat.CUSTOM_CALLS for x in op.ancestors)
-
-
-def of_terms(
-    loss_fn: Callable, params: Any, args: tuple, has_aux: bool, unbound: Sequence = ()
-) -> dict[Term, str]:
-    """The terms of a loss on one batch, each with its count in words; empty if it has none."""
-    arrays, with_arrays = trees.select(args, trees.is_array)
-
-    def read(arrays: list) -> Model:
-        return read_loss(loss_fn, params, with_arrays(arrays), has_aux, unbound)
-
-    model = read(arrays)
-    program = model.program
-    inputs = program.inputs[len(program.inputs) - len(arrays) :]
-    sites = {x.op.outputs[0]: term for term in model.terms for x in term.sites}
-    found = dict.fromkeys(model.terms, "")
-
-    def look(grown: Growth, terms: Iterable[Term], length: str) -> None:
-        counts = Counts(program, grown, inputs, model.params.values(), sites)
-        for part in counts.parts(program.outputs[0]):
-            factors = counts.simplified(part.factors)
-            if part.term in terms and counts.degree(factors) < 0:
-                sums = any(isinstance(key, Node) for key, _ in factors)
-                found[part.term] = "the sum of its weights" if sums else length
-
-    look(growth.measure(program, inputs, lambda x: read(x).program), found, "the batch's length")
-    # A term that closes over its data has one length, and is a mean if it divides by that.
-    if closed := [x for x in model.terms if not (x.reads_batch or x.penalty or found[x])]:
-        arrays = [x for op in walk(program.ops) for x in op.inputs if x.constant is not None]
-        sources = [x for x in arrays if x.size > 1] + [x for x in sites if sites[x] in closed]
-        inputs = [x for x in sources if x.constant is not None]
-        look(growth.assume(program, sources), closed, "its own length")
-    return found

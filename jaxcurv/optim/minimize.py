@@ -78,7 +78,7 @@ def minimize(
     would be an error also gives false.
 
     Args:
-        loss_fn: A scalar that depends on at least one marked loss, and may add unmarked penalties.
+        loss_fn: A scalar with a marked or a recognised loss in it, beside any other terms.
         params: The start, of at most 4,096 numbers. A complex one counts as two.
         *args: All the data.
         bounds: `(lower, upper)`, each a pytree like `params` or a prefix of one. Entries may be

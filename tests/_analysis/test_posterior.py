@@ -13,7 +13,7 @@ from scipy import stats
 import jaxcurv
 from jaxcurv import losses
 from tests._analysis import models
-from tests._analysis.models import DATA, PARAMS, TOKENS, dataset, dense, flat
+from tests._analysis.models import DATA, PARAMS, TOKENS, dense, flat
 from tests.dense_answers import arrays, assert_close, normal
 
 pytestmark = [

@@ -6,6 +6,7 @@ site takes one term out of the total, and leaves all other uses of its value alo
 """
 
 import dataclasses
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -47,7 +48,7 @@ class Head:
             found = None if node in self.marked else patterns.match(self.editor, node)
             self.matches[node] = found
             path = found.path if found else ()
-            self._paths |= {x: [y] for x, y in zip(path, path[1:], strict=False)}
+            self._paths |= {x: [y] for x, y in itertools.pairwise(path)}
         return self.matches[node]
 
     def _sources(self, node: Node, nested: bool) -> list[Node]:
@@ -165,7 +166,7 @@ def separate(editor: Editor, region: Region, ends: Iterable[Node]) -> dict[Node,
         return [op]
 
     def copy(body: Program, parent: Op | None, own: Iterable[Node]) -> None:
-        ops = [x for node in own for x in site(node, (body.ops or [parent])[0], parent)]  # type: ignore[arg-type]
+        ops = [x for node in own for x in site(node, (body.ops or [parent])[0], parent)]  # type: ignore[list-item]
         for op in body.ops:
             ops.append(op)
             if op.name in ("scan", "cond", "remat"):

@@ -106,10 +106,11 @@ def _respell_product(editor: Editor, node: Node) -> Node | None:
         aligned = (left, batch) == (right, other) and sorted(batch) == list(batch)
         if not aligned or {len(x.shape) for x in sides} != {len(left) + len(batch)}:
             return None
-        if {operation(x) for x in sides} == {"reshape"} and not node.shape:
-            sides = [operands(x)[0] for x in sides]
-            left = range(len(sides[0].shape))
     chains = [_scalings(editor, x) for x in sides]
+    if {operation(x) for x in sides} == {"reshape"}:  # `vdot` conjugates before it flattens.
+        first, second = (operands(x)[0] for x in sides)
+        if operation(first) == "conj" and same(operands(first)[0], second):
+            chains[0] = [first, sides[1]]
     pairs = ((i, j) for i, x in enumerate(chains[0]) for j, y in enumerate(chains[1]) if same(x, y))
     if (pair := next(pairs, None)) is None:
         return None
@@ -288,7 +289,8 @@ def _poisson(editor: Editor, node: Node) -> Match | None:
 # What to try on the result of each operation, in this order.
 PATTERNS: dict[str, tuple[Callable[[Editor, Node], Match | None], ...]] = {
     **dict.fromkeys(("square", "integer_pow", "pow", "dot_general"), (_square,)),
-    **dict.fromkeys(("sub", "select_n"), (_huber,)),
+    "select_n": (_huber, _sigmoid),
+    "sub": (_huber,),
     **dict.fromkeys(("log1p", "custom_jvp_call", "abs", "max", "min"), (_sigmoid,)),
     "add": (_normal, _huber),
     "exp": (_poisson,),

@@ -69,7 +69,7 @@ def _values(node: Node, base: Node, points: np.ndarray) -> np.ndarray | None:
 
 def _bases(node: Node, moving: set[Node], needs: set[str]) -> Iterator[Node]:
     """The arrays that `node` may be a function of, by way of one of `needs`, nearest first."""
-    passed, skipped = False, ("neg", "abs")
+    passed = False
     for _ in range(_DEPTH):
         name, sources = _name(node), [x for x in operands(node) if x in moving]
         if name not in (*_FUNCTIONS, "integer_pow") or not sources:
@@ -78,13 +78,15 @@ def _bases(node: Node, moving: set[Node], needs: set[str]) -> Iterator[Node]:
         if sources[0].shape != node.shape:
             return
         node = sources[0]
-        if passed and operation(node) not in skipped:
+        if passed:
             yield node
 
 
 def softplus(node: Node, moving: set[Node]) -> tuple[Node, float, float, float] | None:
     """`(z, a, b, c)` if `node` is `a softplus(z) + b z + c |z|` and a constant."""
-    for base in _bases(node, moving, {"exp", "logaddexp", "logistic", "abs", "max", "min", "relu"}):
+    needs = {"exp", "logaddexp", "logistic", "abs", "max", "min", "relu", "select_n"}
+    # The furthest is the logits, and not their negative or their magnitude.
+    for base in reversed([*_bases(node, moving, needs)]):
         if (found := _values(node, base, _LOGITS)) is None:
             continue
         # A guard must not move the coefficients, which are halves in any spelling.

@@ -81,9 +81,10 @@ def _find_marks(program: Program) -> list[tuple[Op, Op]]:
 def _settle(head: Head) -> tuple[Region, list[Match]]:
     """The head as far as the pieces of its losses, and each loss with the pieces that it has."""
     region = head.walk(head.total, ())
-    found = _merged(head, region)
+    candidates = _merged(head, region)
     while True:
-        found = list(_complete(head, found, region))
+        complete = dict(_complete(candidates, region))
+        candidates, found = [candidates[i] for i in complete], list(complete.values())
         stops = {x.node for match in found for x in match.pieces}
         if (shorter := head.walk(head.total, stops)).keys() == region.keys():
             return shorter, found
@@ -95,7 +96,7 @@ def _merged(head: Head, region: Region) -> list[Match]:
     editor, losses = head.editor, list[Match]()
     matches = [x for x in map(head.matches.get, region) if x]
     # A rate belongs to the loss that takes its logarithm, even if it is a softplus.
-    for new in sorted(matches, key=lambda x: (bool(x.pieces[0].a), not x.partial)):
+    for new in sorted(matches, key=lambda x: (bool(x.pieces[0].a), not x.partial, bool(x.classes))):
         for i, old in enumerate(losses if new.labelled else ()):
             alike = (old.loss, old.classes) == (new.loss, new.classes)
             pairs = zip((old.z, *old.operands), (new.z, *new.operands), strict=False)
@@ -120,17 +121,19 @@ def _scans(match: Match) -> tuple[Op, ...]:
     return op.scans if op else ()
 
 
-def _complete(head: Head, matches: list[Match], region: Region) -> Iterator[Match]:
-    """Those of `matches` that are whole losses, with their pieces in `region`."""
+def _complete(matches: list[Match], region: Region) -> Iterator[tuple[int, Match]]:
+    """The number of each match that is a whole loss, and that with its pieces in `region`."""
     taken: set[Node] = set()
-    for match in matches:
+    for i, match in enumerate(matches):
         own = {x.node: x for x in match.pieces[::-1] if x.node in region and x.node not in taken}
         pieces = sorted([*own.values()][::-1], key=lambda x: not x.a)
         if not any(x.a and x.kink for x in pieces):
             pieces = [x for x in pieces if not x.kink]
-        if any(x.a for x in pieces) and (not match.partial or any(x.b for x in pieces)):
+        # Where two kinds of loss read one `z`, the first gets the labels of both.
+        linear = any(x.b and x.node in region for x in match.pieces)
+        if any(x.a for x in pieces) and (linear or not match.partial):
             taken.update(x.node for x in pieces)
-            yield match._replace(pieces=tuple(pieces))
+            yield i, match._replace(pieces=tuple(pieces))
 
 
 def _pruned(region: Region, ends: set[Node]) -> Region:
@@ -251,9 +254,9 @@ class _Reader:
             is_mean = (
                 operation(source) == "reduce_sum" and operands(source)[0].size == 2 * source.size
             )
-            if operation(user) in ("mul", "div") and not (is_mean and operation(user) == "div"):
-                if abs(self.head.factor(user, source) or 0) == 0.5:
-                    return True
+            scales = operation(user) == "mul" or (operation(user) == "div" and not is_mean)
+            if scales and abs(self.head.factor(user, source) or 0) == 0.5:
+                return True
         return False
 
     def _meetings(self, node: Node) -> Iterator[Node]:

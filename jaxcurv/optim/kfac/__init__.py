@@ -82,7 +82,7 @@ def scale_by_kfac(
     Kronecker-factored approximate curvature".
 
     Args:
-        loss_fn: `loss_fn(params, *args)`, a scalar that depends on at least one marked loss.
+        loss_fn: `loss_fn(params, *args)`, a scalar with a marked or a recognised loss in it.
         example_args: Such `args`, for their structure. Later batches may differ in size and length.
         damping: A number or a schedule, shared between each block's factors. It takes effect when
             they are next inverted. By default `G` gets a quarter of its mean eigenvalue, and `A`

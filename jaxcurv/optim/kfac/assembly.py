@@ -107,7 +107,7 @@ class Scaling:
         if not plan.layout.blocks and not plan.layout.diagonals:
             raise ValueError(
                 "None of this optimizer's parameters has curvature. Select with wrt, and do not "
-                "freeze, at least one on which a marked loss depends."
+                "freeze, at least one on which the loss depends."
             )
         return plan
 

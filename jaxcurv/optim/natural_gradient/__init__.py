@@ -27,7 +27,7 @@ from jaxcurv.optim import inputs
 from jaxcurv.optim.inputs import Named
 from jaxcurv.optim.natural_gradient import systems
 from jaxcurv.optim.natural_gradient.gradient import Chain
-from jaxcurv.optim.natural_gradient.steps import Bound, Direction, Search, Settings
+from jaxcurv.optim.natural_gradient.steps import Bound, Direction, Either, Search, Settings
 from jaxcurv.optim.natural_gradient.systems import BatchSpace, Gradient, System, dot, plus
 from jaxcurv.optim.objective import Objective, checked_trace
 
@@ -219,13 +219,19 @@ class _Optimizer:
         rate = jnp.where(good, choice.rate, 0)
         return _times(-rate, direction), rate, trees.keep_unless(good, new, skipped)
 
-    def _rule(self, model: Model, count: Array) -> Search | Bound:
-        if not any(mark.loss.scored for mark in model.marks):
-            return Search(self.settings, count)
-        axis_name = self.options.axis_name
-        weights = inputs.scored_weights(model, axis_name)
-        total = sum(jnp.sum(modes.root_weight(w) ** 2) for w in weights)
-        return Bound(self.settings, count, replicas.pmean(total, axis_name))
+    def _rule(self, model: Model, count: Array) -> Search | Bound | Either:
+        search, axis_name = Search(self.settings, count), self.options.axis_name
+        if any(mark.loss.scored for mark in model.marks):
+            weights = inputs.scored_weights(model, axis_name)
+            total = sum(jnp.sum(modes.root_weight(w) ** 2) for w in weights)
+            return Bound(self.settings, count, replicas.pmean(total, axis_name))
+        if not (terms := [mark.term for mark in model.marks if mark.term.factors]):
+            return search
+        weights = model.only(terms).weights(axis_name)
+        sums = [sum(jnp.maximum(sign * w, 0).sum() for w in weights) for sign in (1, -1)]
+        positive, negative = replicas.pmean(sums, axis_name)
+        bound = Bound(self.settings, count, positive + negative)
+        return Either(negative > 1e-3 * positive, bound, search)
 
     def _direction(
         self,
@@ -305,7 +311,7 @@ def natural_gradient(
     counts as two real ones; as in optax, pass the conjugate of its `jax.grad`.
 
     Args:
-        loss_fn: `loss_fn(params, *args)`, a scalar that depends on at least one marked loss.
+        loss_fn: `loss_fn(params, *args)`, a scalar with a marked or a recognised loss in it.
         example_args: Such `args`, on which `init` checks the loss. Later batches may be any size.
         learning_rate: `η`, a number or a schedule. By default it is searched for on the batch, and
             falls while steps harm the next batch. With `losses.score_function` it starts at what

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -161,3 +162,29 @@ class Bound:
         reach = jnp.sqrt(linalg.ratio(rate**2 * found.size, SCORE_BOUND * self.weight))
         damping = self.weight * jnp.clip(SCORE_DAMPING * reach, LEAST_SCORE_DAMPING, SCORE_DAMPING)
         return Choice(rate, one, damping, gain, jnp.array(True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Either:
+    """`bound` where the batch's weights are `signed`, as returns are, and else `search`.
+
+    A loss with negative weights has no minimum, so a search would run away along it.
+    """
+
+    signed: Array
+    bound: Bound
+    search: Search
+
+    def _pick(self, ask: Callable[[Bound | Search], Any]) -> Any:
+        return jax.tree.map(
+            lambda x, y: jnp.where(self.signed, x, y), ask(self.bound), ask(self.search)
+        )
+
+    def momentum(self) -> Any:
+        return self._pick(lambda rule: rule.momentum())
+
+    def damping(self, last: Array, magnitude: Array) -> Array:
+        return self._pick(lambda rule: rule.damping(last, magnitude))
+
+    def choose(self, found: Direction, damping: Array, gain: Array, loss: Callable) -> Choice:
+        return self._pick(lambda rule: rule.choose(found, damping, gain, loss))
