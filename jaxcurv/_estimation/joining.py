@@ -202,7 +202,7 @@ class Joining:
                 "loss_fn is a function of means, such as a root, or divides by a sum that the "
                 "parameters change. Use ggn, or pass batch_size= to average the batches' Hessians."
             )
-        if not self._has_one_count(parts):
+        if curved or not self._has_one_count(parts):
             return None
         (factors,), once = self._leaf(parts).classes, any(x.once for x in parts)
         # The batches' counts add up to the whole one, or they would weigh such terms wrongly.

@@ -5,8 +5,9 @@ products and sums forward, so they are found in a backward pass too, whose first
 divide. A mean that goes back into the examples, as in batch norm, uses up its own count.
 """
 
+import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxcurv._core import compat
@@ -93,7 +94,7 @@ class Counts:
     ) -> None:
         self.rows, self.lengths, self.terms = grown.rows, grown.lengths, terms or {}
         self.batch, self.divides = set(batch), divides
-        self.ops = [op for op in walk(program.ops) if not _in_rule(op) and op.name != "emit"]
+        self.ops = [op for op in walk(program.ops) if self._is_read(op)]
         self.moving = downstream(self.ops, (x for x in params if x.inexact), has_derivative)
         self.varying = downstream(self.ops, [*self.lengths, *self.rows, *self.terms])
         # The second have a statistic of the batch in them, such as its mean or its maximum.
@@ -107,6 +108,21 @@ class Counts:
             self._run(program)
             if before == self._parts:
                 break
+
+    def _is_read(self, op: Op) -> bool:
+        calls = (x for x in op.ancestors if x.name in compat.CUSTOM_CALLS)
+        return op.name != "emit" and all(map(self._mixes, calls))
+
+    @functools.cached_property
+    def _mixes(self) -> Callable[[Op], bool]:
+        """Whether a call with its own derivative, such as a softmax, takes examples together."""
+
+        def mixes(call: Op) -> bool:
+            ops = (x for x in walk(call.bodies[0].ops) if x.name == "reduce_sum")
+            sums = any(x.inputs[0] in self.rows and x.outputs[0] not in self.rows for x in ops)
+            return sums and self.rows.issuperset(call.outputs)
+
+        return functools.cache(mixes)
 
     def parts(self, node: Node) -> Parts:
         """The addends of `node`. Zero has none."""
@@ -179,9 +195,24 @@ class Counts:
                     self._run(body)
                 for node in op.outputs if op.name != "remat" else ():
                     self._set(node, op, node.links)
+            elif op.name in compat.CUSTOM_CALLS and self._mixes(op):
+                self._run_call(op)
             elif op.name != "emit":
                 for i, node in enumerate(op.outputs):
                     self._set(node, op, op.inputs[i : i + 1] if op.name in axes.PAIRWISE else None)
+
+    def _run_call(self, op: Op) -> None:
+        """The sums inside it cannot be read, so its results keep only how they scale."""
+        for node in op.bodies[0].inputs:
+            self._set(node, op, node.links)
+        self._run(op.bodies[0])
+        for node in op.outputs:
+            self._set(node, op, node.links)
+            self._mixed.add(node)
+            own = ((x, self.degree(x.factors)) for x in self.parts(node))
+            self._parts[node] = frozenset(
+                x._replace(factors=((EXAMPLES, power),) if power else ()) for x, power in own
+            )
 
     def _set(self, node: Node, op: Op, sources: list[Node] | None) -> None:
         if node not in self.varying or node in self.batch:
@@ -240,9 +271,12 @@ class Counts:
         self._mixed.add(node)
         # The slope of a function of sums scales with the batch, and a batch's deviation does not.
         scales = bool(self.degree(source))
+
+        def curved(x: Part) -> bool:
+            return any(key in self.moving for key, _ in x.factors) if x.sums else x.curved
+
         return frozenset(
-            Part(x.factors[: len(x.factors) - x.sums], curved=x.curved and scales and not x.sums)
-            for x in parts
+            Part(x.factors[: len(x.factors) - x.sums], curved=scales and curved(x)) for x in parts
         )
 
     def _is_count(self, node: Node) -> bool:
@@ -348,7 +382,3 @@ def _under_root(node: Node) -> Node | None:
     while node.op and node.op.name == "copy":
         node = node.op.inputs[0]
     return node.op.inputs[0] if node.op and node.op.name == "sqrt" else None
-
-
-def _in_rule(op: Op) -> bool:
-    return any(x.name in compat.CUSTOM_CALLS for x in op.ancestors)
