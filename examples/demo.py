@@ -48,8 +48,8 @@ def plot(equation: Equation, runs: dict[str, Run], tried: list[Run], title: str)
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     default = "default: %(default)s"
-    parser.add_argument("--equation", choices=EQUATIONS, default="poisson2", help=default)
-    parser.add_argument("--seconds", type=float, default=2, help=f"for each run; {default}")
+    parser.add_argument("--equation", choices=EQUATIONS, default="helmholtz", help=default)
+    parser.add_argument("--seconds", type=float, default=5, help=f"for each run; {default}")
     parser.add_argument("--plot", type=pathlib.Path, default="demo.png", help=default)
     args = parser.parse_args(argv)
     if not 0 < args.seconds < math.inf:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 
 import jaxcurv
+from examples import solutions
 from examples.training import init_mlp, mlp, warm_cosine
-from jaxcurv.losses import squared_error
 
 Field = Callable[[jax.Array], jax.Array]
 
@@ -31,6 +31,11 @@ class Equation:
     """`residual(u, x) = 0` in the unit cube, with `u = solution` on some of its faces.
 
     Face `2i` is where coordinate `i` is 1, and face `2i + 1` where it is 0.
+
+    Attributes:
+        given: The solution on the faces, where that is cheaper than `solution`.
+        features: What the network is given of a point.
+        adaptive: Whether the inner points favour where the residual is large.
     """
 
     dimensions: int
@@ -41,28 +46,40 @@ class Equation:
     widths: tuple[int, ...] = (32, 32)
     points: tuple[int, int] = (128, 64)
     outputs: int = 1
+    given: Field | None = None
+    features: Field = lambda x: 2 * x - 1
+    adaptive: bool = False
 
     def init(self, key: jax.Array) -> list:
-        return init_mlp(key, (self.dimensions, *self.widths, self.outputs))
+        inputs = len(self.features(jnp.zeros(self.dimensions)))
+        return init_mlp(key, (inputs, *self.widths, self.outputs))
 
     def network(self, params: list) -> Field:
-        return lambda x: mlp(params, 2 * x - 1).squeeze()
+        return lambda x: mlp(params, self.features(x)).squeeze()
 
-    def sample(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def sample(self, key: jax.Array, params: list | None = None) -> tuple[jax.Array, jax.Array]:
         """Random points inside the cube, and on the faces."""
         points = jax.random.uniform(key, (sum(self.points), self.dimensions))
         inside, boundary = jnp.split(points, self.points[:1])
+        if self.adaptive and params:
+            inside = self._by_residual(jax.random.fold_in(key, 1), self.network(params))
         face = jnp.resize(jnp.array(self.faces), (len(boundary), 1))
         return inside, jnp.where(
             jnp.arange(self.dimensions)[None] == face // 2, 1 - face % 2, boundary
         )
 
+    def _by_residual(self, key: jax.Array, u: Field) -> jax.Array:
+        """Drawn in proportion to the residual's size plus its mean (Wu and others, 2023)."""
+        first, second = jax.random.split(key)
+        candidates = jax.random.uniform(first, (8 * self.points[0], self.dimensions))
+        sizes = abs(jax.vmap(lambda x: self.residual(u, x))(candidates))
+        return jax.random.choice(second, candidates, self.points[:1], False, sizes + sizes.mean())
+
     def loss(self, params: list, inside: jax.Array, boundary: jax.Array) -> jax.Array:
         u = self.network(params)
         residuals = jax.vmap(lambda x: self.residual(u, x))(inside)
-        values, wanted = jax.vmap(u)(boundary), jax.vmap(self.solution)(boundary)
-        mismatch = squared_error(values, wanted).mean()
-        return squared_error(residuals).mean() + self.boundary_weight * mismatch
+        mismatch = jax.vmap(u)(boundary) - jax.vmap(self.given or self.solution)(boundary)
+        return jnp.mean(residuals**2) + self.boundary_weight * jnp.mean(mismatch**2)
 
     def error(self, params: list) -> jax.Array:
         """The relative L2 error, on points that training never sees."""
@@ -74,57 +91,68 @@ class Equation:
         return jnp.linalg.norm(found - exact) / jnp.linalg.norm(exact)
 
 
-def _bump(x: jax.Array) -> jax.Array:
-    return jnp.sin(jnp.pi * x).prod()
-
-
-def _cosines(x: jax.Array) -> jax.Array:
-    return jnp.cos(jnp.pi * x).sum()
-
-
-VISCOSITY = 0.05
-
-
-def _front(point: jax.Array) -> jax.Array:
-    t, x = point
-    return 0.5 - 0.5 * jnp.tanh((x - 0.25 - 0.5 * t) / (4 * VISCOSITY))
+def _in_time(u: Field, point: jax.Array) -> tuple[jax.Array, ...]:
+    """`u_t`, `u_x` and `u_xx`, where `x` runs from -1 to 1."""
+    along_t, along_x = jnp.eye(2)
+    return jax.jvp(u, (point,), (along_t,))[1], *derivatives(u, point, along_x / 2)
 
 
 def _burgers(u: Field, point: jax.Array) -> jax.Array:
-    along_t, along_x = jnp.eye(2)
-    u_x, u_xx = derivatives(u, point, along_x)
-    return derivatives(u, point, along_t)[0] + u(point) * u_x - VISCOSITY * u_xx
+    u_t, u_x, u_xx = _in_time(u, point)
+    return u_t + u(point) * u_x - solutions.VISCOSITY * u_xx
 
 
-REYNOLDS = 40
+def _allen_cahn(u: Field, point: jax.Array) -> jax.Array:
+    (u_t, _, u_xx), value = _in_time(u, point), u(point)
+    return u_t - solutions.DIFFUSION * u_xx + solutions.REACTION * (value**3 - value)
 
 
-def _wake(point: jax.Array) -> jax.Array:
-    """The velocity and the pressure behind a grid (Kovasznay, 1948), on `[-0.5, 1.5]²`."""
-    x, y = 2 * point - 0.5
-    rate = REYNOLDS / 2 - (REYNOLDS**2 / 4 + 4 * jnp.pi**2) ** 0.5
-    decay, angle = jnp.exp(rate * x), 2 * jnp.pi * y
-    across = rate / (2 * jnp.pi) * decay * jnp.sin(angle)
-    return jnp.stack([1 - decay * jnp.cos(angle), across, (1 - decay**2) / 2])
+def _periodic(point: jax.Array) -> jax.Array:
+    angle = 2 * jnp.pi * point[1]
+    return jnp.stack([2 * point[0] - 1, jnp.cos(angle), jnp.sin(angle)])
+
+
+def _helmholtz(u: Field, x: jax.Array) -> jax.Array:
+    return laplacian(u, x) / 4 + u(x) - (1 - 17 * jnp.pi**2) * solutions.wave(x)
 
 
 def _navier_stokes(u: Field, point: jax.Array) -> jax.Array:
     first, second = jax.vmap(lambda e: derivatives(u, point, e))(jnp.eye(2) / 2)
-    momentum = u(point)[:2] @ first[:, :2] + first[:, 2] - second[:, :2].sum(0) / REYNOLDS
+    friction = second[:, :2].sum(0) / solutions.REYNOLDS
+    momentum = u(point)[:2] @ first[:, :2] + first[:, 2] - friction
     return jnp.append(momentum, first[0, 0] + first[1, 1])
 
 
+def _poisson(dimensions: int, solution: Field, eigenvalue: float, **sizes: tuple) -> Equation:
+    def residual(u: Field, x: jax.Array) -> jax.Array:
+        return laplacian(u, x) + eigenvalue * solution(x)
+
+    return Equation(dimensions, residual, solution, tuple(range(2 * dimensions)), **sizes)
+
+
+_SQUARE, _DEEP = (0, 1, 2, 3), {"widths": (24,) * 4, "points": (320, 80), "adaptive": True}
+_FLOW = Equation(2, _navier_stokes, solutions.wake, _SQUARE, points=(104, 32), outputs=3)
 EQUATIONS = {
-    "poisson2": Equation(
-        2, lambda u, x: laplacian(u, x) + 2 * jnp.pi**2 * _bump(x), _bump, (0, 1, 2, 3)
+    "poisson2": _poisson(2, solutions.bump, 2 * jnp.pi**2),
+    "poisson5": _poisson(5, solutions.cosines, jnp.pi**2, widths=(32,) * 3, points=(240, 160)),
+    "helmholtz": Equation(
+        2, _helmholtz, solutions.wave, _SQUARE, widths=(32,) * 3, points=(300, 100)
     ),
-    "poisson5": Equation(
-        5, lambda u, x: laplacian(u, x) + jnp.pi**2 * _cosines(x), _cosines, tuple(range(10))
+    # These two are the problems of Raissi and others (2019).
+    "burgers": Equation(
+        2, _burgers, solutions.shock, (1, 1, 1, 2, 3), given=solutions.before_the_shock, **_DEEP
     ),
-    # A travelling front, given at the start and at both ends of the interval.
-    "burgers": Equation(2, _burgers, _front, (1, 2, 3)),
-    # Three coupled fields, from a network of 10,947 parameters.
-    "kovasznay": Equation(2, _navier_stokes, _wake, (0, 1, 2, 3), widths=(72, 72, 72), outputs=3),
+    "allen_cahn": Equation(
+        2,
+        _allen_cahn,
+        solutions.phases,
+        (1,),
+        given=solutions.before_the_phases,
+        features=_periodic,
+        **_DEEP,
+    ),
+    "kovasznay": dataclasses.replace(_FLOW, widths=(32,) * 3),
+    "kovasznay_wide": dataclasses.replace(_FLOW, widths=(72,) * 3),  # 10,947 parameters
 }
 
 
@@ -155,7 +183,7 @@ class Solver:
 
             def step(i: int, carry: tuple) -> tuple:
                 params, state = carry
-                args = first if fixed else equation.sample(jax.random.fold_in(keys[1], i))
+                args = first if fixed else equation.sample(jax.random.fold_in(keys[1], i), params)
                 extra = {"loss_args": args}
                 if fixed:
                     own = lambda params: loss_fn(params, *args)  # noqa: E731

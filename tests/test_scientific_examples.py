@@ -18,16 +18,20 @@ def test_the_demo_beats_adamw_and_saves_its_plot(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(EQUATIONS, "poisson2", small)
     steps = iter([500, 50])
     monkeypatch.setattr(demo.Solver, "steps_in", lambda *_, **__: next(steps))
-    demo.main(["--plot", str(tmp_path / "demo.png")])
+    demo.main(["--equation", "poisson2", "--plot", str(tmp_path / "demo.png")])
     *adamw, natural = (float(x.split()[-1]) for x in capsys.readouterr().out.splitlines()[2:-1])
     assert natural < min(adamw) / 3
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("equation", EQUATIONS.values(), ids=EQUATIONS)
-def test_the_stated_solutions_solve_their_equations(equation):
-    x = np.linspace(0.2, 0.4, equation.dimensions)
-    assert abs(jax.jit(lambda x: equation.residual(equation.solution, x))(x)).max() < 1e-4
+def test_the_stated_solutions_solve_their_equations(equation, x64):
+    x = np.linspace(0.2113, 0.43, equation.dimensions)
+    assert abs(jax.jit(lambda x: equation.residual(equation.solution, x))(x)).max() < 1e-5
+    if equation.given:
+        edge = equation.sample(jax.random.key(0))[1]
+        found, given = (jax.jit(jax.vmap(f))(edge) for f in (equation.solution, equation.given))
+        np.testing.assert_allclose(found, given, atol=1e-6)
 
 
 def test_the_ring_has_the_energy_of_free_fermions_and_its_local_energies():

@@ -1,9 +1,9 @@
 """The error that each optimizer reaches on a differential equation, in equal time.
 
-    python -m benchmarks.natural.equations poisson2 poisson5 burgers
+    python -m benchmarks.natural.equations helmholtz poisson5 kovasznay burgers allen_cahn
 
-Each optimizer gets its best number of points, and peers their best settings and boundary weight,
-on seed 0. The error is the median of three seeds.
+Peers get their best settings, number of points, way of drawing them and boundary weight, on
+seed 0. The error is the median of three seeds.
 """
 
 import argparse
@@ -33,12 +33,12 @@ def kfac(loss_fn, args, steps):
 
 # Each optimizer, with the settings among which it is tuned. A `batch` multiplies the points.
 OPTIMIZERS = {
-    "natural_gradient": (natural_gradient, {"batch": (1, 2)}),
+    "natural_gradient": (natural_gradient, {}),
     "adamw": (
         adamw,
         {
             "batch": (0.125, 0.25, 1),
-            "rate": (0.01, 0.03, 0.1),
+            "rate": (0.003, 0.01, 0.03),
             "boundary_weight": WEIGHTS,
             "b2": (0.9, 0.95, 0.99),
         },
@@ -54,17 +54,20 @@ OPTIMIZERS = {
 
 def race(equation, name, seconds):
     build, grids = OPTIMIZERS[name]
+    numbers = {k: grid[0] for k, grid in grids.items() if k != "batch"}
+    if equation.adaptive and "batch" in grids:
+        grids = {"adaptive": (False, True)} | grids
 
     @functools.cache
-    def prepared(batch):
+    def prepared(batch, adaptive):
         points = tuple(round(batch * n) for n in equation.points)
-        solver = Solver(dataclasses.replace(equation, points=points), build, name == "lbfgs")
-        numbers = {k: grid[0] for k, grid in grids.items() if k != "batch"}
+        own = dataclasses.replace(equation, points=points, adaptive=adaptive)
+        solver = Solver(own, build, name == "lbfgs")
         return solver, solver.steps_in(seconds, **numbers)
 
     @functools.cache
-    def run(seed, batch=1, **numbers):
-        solver, steps = prepared(batch)
+    def run(seed, batch=1, adaptive=equation.adaptive, **numbers):
+        solver, steps = prepared(batch, adaptive)
         return solver.run(steps, seed, **numbers)
 
     settings = tune(lambda **settings: run(0, **settings).errors[-1], **grids)
@@ -75,7 +78,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("equations", nargs="+", choices=EQUATIONS)
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
-    parser.add_argument("--seconds", type=float, default=1.5, help="default: %(default)s")
+    parser.add_argument("--seconds", type=float, default=5, help="default: %(default)s")
     args = parser.parse_args()
     for equation in args.equations:
         for name in args.optimizers:
@@ -83,7 +86,7 @@ def main():
             errors = [run.errors[-1] for run in runs]
             seconds = statistics.median(run.seconds for run in runs)
             print(
-                f"{equation:10}{name:17}{runs[0].steps:6} steps {seconds:5.2f} s  error "
+                f"{equation:15}{name:17}{runs[0].steps:6} steps {seconds:5.2f} s  error "
                 f"{statistics.median(errors):.1e} ({min(errors):.1e} to {max(errors):.1e})  "
                 + describe(settings),
                 flush=True,

@@ -4,6 +4,7 @@ Each function does the work that does not depend on the vector, and returns the 
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from jaxcurv._tracing import derivatives
 from jaxcurv._tracing.evaluate import rerun
 from jaxcurv._tracing.graph import build
 from jaxcurv._tracing.linearity import check_linear, has_custom_vjp
-from jaxcurv._tracing.model import real_params
+from jaxcurv._tracing.model import Model, real_params
 from jaxcurv._tracing.terms import Mark
 
 
@@ -61,10 +62,17 @@ def hessian_product(options: Options, params: PyTree, args: tuple, key: None) ->
 
 def fisher_product(options: Options, params: PyTree, args: tuple, key: Array | None) -> Product:
     """`v ↦ Jᵀ M J v`, where `M` is the sum of the outer products of the mode's `√w · s`."""
+    model = options.trace(own_params(params, options.axis_name), args)
+    return gauss_newton_product(options, model, options.selected(params), key)
+
+
+def gauss_newton_product(
+    options: Options, model: Model, names: Collection[str], key: Array | None
+) -> Product:
+    """The same for the marks of a traced `model`, over the parameters `names`."""
     mode, axis_name = options.kind, options.axis_name
-    model = options.trace(own_params(params, axis_name), args)
     modes.check_marks(mode, model.marks)
-    x = {name: model.param_values[name] for name in options.selected(params)}
+    x = {name: model.param_values[name] for name in names}
     outputs, targets, push, pull = derivatives.linearize(model.outputs, x)
     if mode.needs == "gradient":
         targets = model.with_labels(targets, axis_name)

@@ -122,6 +122,15 @@ class Model:
         (total,) = self.program.outputs
         return read(kind(needed([total, *writes(self.program)])).run(self.program, scope), total)
 
+    def total_and_outputs(
+        self, params: Mapping[str, Array], kind: Callable[[set], Evaluator] = Evaluator
+    ) -> tuple[Array, list[Array]]:
+        """`total`, and each mark's outputs from the same pass."""
+        scope = self._scope() | {self.params[name]: x for name, x in params.items()}
+        kind(needed(self.program.outputs) | self.live).run(self.program, scope)
+        outputs = [jnp.asarray(scope[mark.emit.outputs[0]][0]) for mark in self.marks]
+        return read(scope, self.program.outputs[0]), outputs
+
     def only(self, terms: Iterable[Term]) -> "Model":
         """The same, with curvature from `terms`."""
         return dataclasses.replace(self, marks=[x.mark for x in terms])

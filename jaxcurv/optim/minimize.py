@@ -225,7 +225,7 @@ def _minimize(
         return _advance(
             old._replace(loss=loss, scales=scales),
             model,
-            lambda x: objective.at(named(x)).astype(dtype),
+            lambda x: objective.at(named(x))[0].astype(dtype),
             eps,
         )
 

@@ -126,18 +126,20 @@ class Objective:
         stopped = [op.inputs[0] for op in ops if op.name == "stop_gradient" and op in live]
         return any(x in moving and not _shifts_logits(x) for x in stopped)
 
-    def at(self, values: Named) -> Array:
-        """The loss at other values, of which the gradient is the true one.
+    def at(self, values: Named) -> tuple[Array, list[Array]]:
+        """The loss at other values, of which the gradient is the true one, and each mark's outputs.
 
         So what the loss computes under `stop_gradient`, such as weights, keeps its present value.
         """
         values = replicas.vary(values, self.options.axis_name)
         values = {k: x.astype(self.values[k].dtype) for k, x in values.items()}
         if not self._holds:
-            return replicas.pmean(channels_last(self._loss)(values), self.options.axis_name)
-        pair = jax.tree.map(lambda *x: jnp.stack(x), self.values, values)
-        losses = jax.vmap(functools.partial(self.model.total, kind=_Holding), axis_name=_PAIR)(pair)
-        return replicas.pmean(losses[1], self.options.axis_name)
+            loss, outputs = channels_last(self.model.total_and_outputs)(values)
+        else:
+            pair = jax.tree.map(lambda *x: jnp.stack(x), self.values, values)
+            both = functools.partial(self.model.total_and_outputs, kind=_Holding)
+            loss, outputs = jax.tree.map(lambda x: x[1], jax.vmap(both, axis_name=_PAIR)(pair))
+        return replicas.pmean(loss, self.options.axis_name), outputs
 
     def sources(self) -> list[rows.RowSource]:
         """Those of the rows of each loss."""

@@ -1,8 +1,6 @@
 """The exact natural gradient as an optax gradient transformation."""
 
 import dataclasses
-import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,20 +13,15 @@ from jax.typing import ArrayLike
 
 from jaxcurv._core import checks, complex_parts, linalg, replicas, trees
 from jaxcurv._core.replicas import AxisName
-from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
 from jaxcurv._estimation.options import Options, selection
-from jaxcurv._matrices.gradients import MAX_DENSE_ROWS
-from jaxcurv._operators.matvecs import fisher_product
-from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim import inputs
 from jaxcurv.optim.inputs import Named
-from jaxcurv.optim.natural_gradient import systems
-from jaxcurv.optim.natural_gradient.gradient import Chain
-from jaxcurv.optim.natural_gradient.steps import Bound, Direction, Either, Search, Settings
-from jaxcurv.optim.natural_gradient.systems import BatchSpace, Gradient, System, dot, plus
+from jaxcurv.optim.natural_gradient.local import Limits, Local
+from jaxcurv.optim.natural_gradient.steps import Bound, Either, Search, Settings
+from jaxcurv.optim.natural_gradient.systems import dot, plus, times
 from jaxcurv.optim.objective import Objective, checked_trace
 
 __all__ = ["NaturalGradientState", "natural_gradient"]
@@ -96,61 +89,6 @@ class _Optimizer:
         numbers = (jnp.zeros((), dtype) for _ in range(3))
         return NaturalGradientState(*counts, *numbers, _like(params, moving))  # type: ignore[call-arg]
 
-    def _system(self, objective: Objective, grads: Named) -> System:
-        """The batch's matrix, in the form that is cheapest to solve."""
-        axis_name, given, marks = self.options.axis_name, self.settings.damping, objective.marks
-        count, width = replicas.replica_count(axis_name), sum(x.size for x in grads.values())
-        height = count * sum(mark.examples * mark.outputs_per_example for mark in marks)
-        if height < width and isinstance(given, int | float) and given == 0:
-            raise ValueError(
-                f"damping=0, but {height:,} outputs cannot determine {width:,} parameters, so the "
-                "matrix has no inverse. Pass a positive damping, or leave it to be chosen."
-            )
-        passes = [mark.outputs_per_example for mark in marks]
-        sources = objective.sources() if min(max(passes), width) <= modes.MAX_EXACT_PASSES else []
-        held = [x.held for x in sources] or [MAX_DENSE_ROWS]
-        at_once = [x.held if x.by_columns else x.held // x.count for x in sources] or held
-        if width <= min(height, self.max_size) and max(at_once) <= MAX_DENSE_ROWS // 2:
-            return systems.ParameterSpace(
-                systems.gauss_newton(sources, axis_name), given is None, tuple(grads)
-            )
-        parts = [systems.Part.of(x, axis_name) for x in sources if sum(held) <= MAX_DENSE_ROWS // 2]
-        if parts and height <= self.max_size:
-            return replicated(lambda parts: BatchSpace.of(parts, axis_name))(parts)
-        wrt = _like(objective.whole, dict.fromkeys(grads, True), False)
-        options = dataclasses.replace(self.options, wrt=wrt)
-        product = channels_last(fisher_product(options, objective.whole, objective.args, None))
-        eps = max(float(jnp.finfo(x.dtype).eps) for x in grads.values())
-        # A block has up to one example more than its share of each loss.
-        room = self.max_size - count * sum(passes)
-        sweeps = room > 0 and all(x.loss.residual and not x.loss.centered for x in marks)
-        sweep = (parts, math.ceil(height / room), axis_name) if sweeps and parts else ()
-        return systems.MatrixFree(product, eps ** (2 / 3), self.max_iterations, *sweep)
-
-    def _gradient(
-        self, objective: Objective, system: System, grads: Named, own: Named
-    ) -> tuple[Gradient, Chain]:
-        """`grads`, with all that `loss_fn` gives it computed again at full precision."""
-        axis_name, zeros = self.options.axis_name, jax.tree.map(jnp.zeros_like, grads)
-        if isinstance(system, BatchSpace):
-            others = objective.without([mark for mark in objective.marks if mark.loss.residual])
-            rest = (
-                plus(zeros, 1, replicas.pmean(jax.grad(others)(objective.values), axis_name))
-                if others
-                else zeros
-            )
-            # Rows have no negative weights, and centred rows no mean. Then `grads` stands as it is.
-            negative = sum(jnp.sum(w < 0) for w in objective.model.weights(axis_name))
-            splits = system.is_centred() & (replicas.pmean(1.0 * negative, axis_name) == 0)
-            exact = plus(rest, 1, system.gradient(zeros))
-            exact, rest = (trees.keep_unless(splits, x, own) for x in (exact, rest))
-        else:
-            exact = rest = plus(zeros, 1, objective.value_and_grad()[1])
-            splits = jnp.array(True)
-        chain = Chain.of(grads, own, exact, replicas.pmean(objective.values, axis_name))
-        whole, rest = (plus(chain.added, chain.scale, x) for x in (exact, rest))
-        return Gradient(whole, chain.scale * splits, rest), chain
-
     def update(
         self, grads: Named, old: NaturalGradientState, params: PyTree, args: Any, *given: Any
     ) -> tuple[Named, NaturalGradientState]:
@@ -161,14 +99,13 @@ class _Optimizer:
         args = inputs.check_args("loss_args", args)
         whole = inputs.whole_params(params, whole, "Call update(..., loss_params=params).")
         inputs.check_state(trees.named_leaves(old.momentum), grads)
-        penalties = self.settings.damping is None
-        read = functools.partial(
-            Objective, "natural_gradient", self.options, whole, args, list(grads), penalties
-        )
-        own = plus(jax.tree.map(jnp.zeros_like, grads), 1, read().value_and_grad()[1])
         # A step magnifies the rounding of products, which an accelerator does in 10 bits or fewer.
         with jax.default_matmul_precision("highest"):
-            steps, rate, state = self._step(read(), grads, own, old)
+            batch = self.options, whole, args, list(grads)
+            objective = Objective("natural_gradient", *batch, self.settings.damping is None)
+        own = plus(jax.tree.map(jnp.zeros_like, grads), 1, objective.value_and_grad()[1])
+        with jax.default_matmul_precision("highest"):
+            steps, rate, state = self._step(objective, grads, own, old)
         if isinstance(self.weight_decay, int | float) and self.weight_decay == 0:
             return steps, state
         weights, decay = trees.named_leaves(params), checks.at_step(self.weight_decay, old.count)
@@ -179,33 +116,26 @@ class _Optimizer:
         self, objective: Objective, grads: Named, own: Named, old: NaturalGradientState
     ) -> tuple[Named, Array, NaturalGradientState]:
         """The step, its learning rate, and the next state."""
-        last, system = trees.named_leaves(old.momentum), self._system(objective, grads)
-        gradient, chain = self._gradient(objective, system, grads, own)
-        rule = self._rule(objective.model, old.count)
-        magnitude, length = system.magnitude(grads), jnp.sqrt(dot(grads, grads))
+        last, rule = trees.named_leaves(old.momentum), self._rule(objective.model, old.count)
+        decay = objective.penalty_curvature() if self.settings.damping is None else {}
+        limits = Limits(self.settings.damping, self.max_size, self.max_iterations)
+        local = Local.of(objective, grads, own, limits, not decay and not isinstance(rule, Bound))
+        system, chain = local.system, local.chain
+        whitened = local.whiten(grads)
+        magnitude, length = system.magnitude(whitened), jnp.sqrt(dot(whitened, whitened))
         # Where there is no curvature yet, the gradient's length gives the damping a scale.
         chosen = rule.damping(old.damping, jnp.where(magnitude > 0, magnitude, length))
-        limits = jnp.finfo(old.damping.dtype)
-        least = jnp.maximum(system.least_damping(magnitude), limits.tiny / limits.eps)
-        chosen = jnp.clip(chosen, jnp.maximum(least, chain.curvature), limits.max * limits.eps)
+        info = jnp.finfo(old.damping.dtype)
+        least = jnp.maximum(local.least_damping(magnitude), info.tiny / info.eps)
+        chosen = jnp.clip(chosen, jnp.maximum(least, chain.curvature), info.max * info.eps)
         damping = jnp.asarray(self.settings.at("damping", old.count, chosen), old.damping.dtype)
 
         mu = jnp.asarray(rule.momentum() if self.momentum is None else self.momentum, damping.dtype)
-        decay = objective.penalty_curvature() if self.settings.damping is None else {}
-        direction, found = self._direction(system, gradient, last, damping, mu, decay)
-        solved = jnp.isfinite(found.size)
-        direction = {name: jnp.where(solved, x, 0) for name, x in direction.items()}
-
-        def loss_after(forward: Array, back: Array, jitter: Array) -> Array:
-            weights = {k: trees.named_leaves(objective.whole)[k] for k in last}
-            places = {k: jnp.finfo(x.dtype).eps * x for k, x in weights.items()}
-            step = plus(plus(_times(-forward, direction), back, last), jitter, places)
-            return chain.objective(objective.at(jax.tree.map(jnp.add, weights, step)), step)
-
-        choice = rule.choose(found, damping, old.gain, loss_after)
+        path, found = local.path(last, damping, damping <= 2 * least, mu, decay)
+        choice = rule.choose(found, damping, old.gain, path)
         finite = jnp.isfinite(magnitude + length) & choice.finite
-        good = finite & solved & jnp.isfinite(choice.rate)
-        momentum = _like(old.momentum, _times(choice.kept, direction))
+        good = finite & jnp.isfinite(found.size) & jnp.isfinite(choice.rate)
+        momentum = _like(old.momentum, times(choice.kept, path.direction))
         # A batch of padding says nothing about the damping.
         next_damping = jnp.where(length > 0, choice.damping, old.damping)
         next_damping = next_damping if self.settings.damping is None else damping
@@ -217,7 +147,9 @@ class _Optimizer:
         retried = jnp.where(finite & (self.settings.damping is None), 10 * damping, old.damping)
         skipped = old._replace(skipped=optax.safe_increment(old.skipped), damping=retried)
         rate = jnp.where(good, choice.rate, 0)
-        return _times(-rate, direction), rate, trees.keep_unless(good, new, skipped)
+        step = plus(times(-rate, path.direction), 1, choice.bend)
+        step = {name: jnp.where(good, x, 0) for name, x in step.items()}
+        return step, rate, trees.keep_unless(good, new, skipped)
 
     def _rule(self, model: Model, count: Array) -> Search | Bound | Either:
         search, axis_name = Search(self.settings, count), self.options.axis_name
@@ -233,47 +165,12 @@ class _Optimizer:
         bound = Bound(self.settings, count, positive + negative)
         return Either(negative > 1e-3 * positive, bound, search)
 
-    def _direction(
-        self,
-        system: System,
-        gradient: Gradient,
-        last: Named,
-        damping: Array,
-        mu: Array,
-        decay: Named,
-    ) -> tuple[Named, Direction]:
-        """`φ = (G + D + λI)⁻¹ (g + λμψ)`, whose size is NaN if rounding has spoilt it.
-
-        `D` is the penalties' curvature `decay`. Where only a multiple of the identity can be added,
-        that is its largest entry, and the other parameters count the surplus as damping.
-        """
-        carried = _times(mu, last)
-        if decay and isinstance(system, systems.ParameterSpace):
-            system = system.plus_diagonal(decay, last)
-        elif decay:
-            damping += jnp.stack(list(decay.values())).max().astype(damping.dtype)
-            shares = {k: (1 - x / damping).astype(last[k].dtype) for k, x in decay.items()}
-            carried = {k: shares.get(k, 1) * x for k, x in carried.items()}
-        direction = system.solve(carried, gradient, damping)
-        slope, kept = dot(gradient.whole, direction), damping * dot(carried, direction)
-        curved = dot(direction, system.multiply(direction))
-        size, by_rows = curved + damping * dot(direction, direction), isinstance(system, BatchSpace)
-        # The exact solution has `size = slope + kept`.
-        size = jnp.where(by_rows & (size > 10 * (abs(slope) + abs(kept))), jnp.nan, size)
-        last_size = dot(last, system.multiply(last)) + damping * dot(last, last)
-        flat = (not by_rows) & (2 * curved < slope)
-        return direction, Direction(slope, size, dot(gradient.whole, last), last_size, flat)
-
 
 _NO_BATCH = (
     "natural_gradient needs the batch itself, and takes no factors. Call tx.update(grads, state, "
     "params, loss_args=(x, y)) with the arguments that follow params in loss_fn. Flax's "
     "TrainState.apply_gradients, and optax.MultiSteps inside a chain, drop them on the way."
 )
-
-
-def _times(number: Array, v: Named) -> Named:
-    return {name: number.astype(x.dtype) * x for name, x in v.items()}
 
 
 def _like(tree: PyTree, leaves: dict[str, Any], default: Any = None) -> PyTree:
@@ -305,6 +202,8 @@ def natural_gradient(
     A step is `-η φ`, with `φ = (G + λI)⁻¹ (grads + λμψ)` and `ψ` the last direction. That is the
     natural gradient (Amari, 1998) with SPRING's momentum (Goldshlager and others, 2024). For
     squared errors it is Levenberg-Marquardt, and for a wave function stochastic reconfiguration.
+    Where the damping is chosen, a Kronecker metric of the batch stands for `I`, and geodesic
+    acceleration bends the steps of squared errors.
 
     Call `update(grads, state, params, loss_args=...)` as for `kfac`. If a gradient, the curvature
     or the loss is not finite, the update is zero and `state.skipped` goes up. A complex parameter
@@ -314,8 +213,8 @@ def natural_gradient(
         loss_fn: `loss_fn(params, *args)`, a scalar with a marked or a recognised loss in it.
         example_args: Such `args`, on which `init` checks the loss. Later batches may be any size.
         learning_rate: `η`, a number or a schedule. By default it is searched for on the batch, and
-            falls while steps harm the next batch. With `losses.score_function` it starts at what
-            `norm_constraint` allows, and falls while each step undoes the last.
+            falls with the count and while steps harm the next batch. With `losses.score_function`
+            it starts at what `norm_constraint` allows, and falls while each step undoes the last.
         schedule: Multiplies each step and its learning rate.
         damping: `λ`, a number or a schedule. By default it falls after full steps and rises after
             short ones, and a step that would raise the loss is not taken. With

@@ -7,13 +7,15 @@ its steps are bounded in the Fisher metric, and shortened while each undoes the 
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcurv._core import checks, linalg
+from jaxcurv.optim.inputs import Named
+from jaxcurv.optim.natural_gradient.systems import times
 
 # Momentum remembers this many steps at first, and at most. A long memory slows the first steps, but
 # later it reaches the directions whose curvature is below the least damping.
@@ -25,6 +27,8 @@ SHARES, DAMPING_FACTORS = (0.0, 1.0, 0.5, 0.25, 0.1), (4.0, 0.5, 1.0, 2.0, 4.0)
 # What the gain is multiplied by when the last step proves to help on the next batch, or to harm.
 HELPED, HARMED = 1.08, 0.88
 LEAST_GAIN = 0.01
+# With no schedule, the full step is at most `1 / (1 + count / HALF_STEPS)`, which averages batches.
+HALF_STEPS = 50
 
 # For scores, and for each unit of weight: the bound on a step's squared length, and the damping
 # after a step of that length. Shorter steps need less of it, down to the last.
@@ -42,6 +46,7 @@ class Direction(NamedTuple):
         last_slope: `gᵀψ`, which is negative if the last step went too far for this batch.
         last_size: `ψᵀ(G + λI)ψ`.
         flat: Whether the damping decides most of `φ`, and may have magnified rounding errors.
+        exact: The metric's strength, which is 1 where the residuals are too small to be noise.
     """
 
     slope: Array
@@ -49,16 +54,33 @@ class Direction(NamedTuple):
     last_slope: Array
     last_size: Array
     flat: Array
+    exact: Any
 
 
 class Choice(NamedTuple):
-    """The step is `-rate · φ`, and `kept · φ` the next momentum. The rest is the rule's state."""
+    """The step is `bend - rate · φ`, and the next momentum `kept · φ`. The rest is state."""
 
     rate: Array
     kept: Array
     damping: Array
     gain: Array
     finite: Array
+    bend: Named
+
+
+class Path(Protocol):
+    """The batch's loss along the direction `φ`."""
+
+    @property
+    def direction(self) -> Named:
+        """`φ`."""
+
+    def losses(self, full: Array, trials: Array) -> tuple[Array, Named]:
+        """Those after each trial `(s, b, c)`, and the bend `a` of the step `-full · φ`.
+
+        A trial is the step `bψ - s · full · φ + s² a`, with the parameters moved by `c` units in
+        their last place.
+        """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,11 +108,7 @@ def _longest(bound: Any, size: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """The rule for ordinary losses.
-
-    `loss(a, b, c)` is the batch's loss after the step `bψ - aφ`, with the parameters moved by `c`
-    units in their last place.
-    """
+    """The rule for ordinary losses."""
 
     settings: Settings
     count: Array
@@ -101,18 +119,20 @@ class Search:
     def damping(self, last: Array, magnitude: Array) -> Array:
         return jnp.where(last > 0, last, FIRST_DAMPING * magnitude)
 
-    def choose(self, found: Direction, damping: Array, gain: Array, loss: Callable) -> Choice:
+    def choose(self, found: Direction, damping: Array, gain: Array, path: Path) -> Choice:
         settings, count, one = self.settings, self.count, jnp.ones_like(damping)
         share = settings.at("schedule", count, 1)
         gain = jnp.where(gain > 0, gain, 1)
         longest = _longest(settings.at("norm_constraint", count, jnp.inf), found.size)
-        full = one * share * jnp.minimum(settings.at("learning_rate", count, gain), longest)
+        falls = settings.schedule is None and settings.damping is None
+        rate = jnp.minimum(gain, 1 / (1 + count / HALF_STEPS)) if falls else gain
+        full = one * share * jnp.minimum(settings.at("learning_rate", count, rate), longest)
         if settings.learning_rate is not None and settings.damping is not None:
-            return Choice(full, one, damping, gain, jnp.array(True))
+            return Choice(full, one, damping, gain, jnp.array(True), times(0 * one, path.direction))
 
         shares = jnp.array(SHARES[: None if settings.learning_rate is None else 2], one.dtype)
-        trials = jnp.array([(x, 0, 0) for x in shares * full] + [(0, full, 0), (0, 0, 1)])
-        *tried, undone, rounded = lax.map(lambda x: loss(*x), trials)
+        trials = jnp.array([(x, 0, 0) for x in shares] + [(0, full, 0), (0, 0, 1)])
+        (*tried, undone, rounded), bend = path.losses(full, trials)
         losses = jnp.stack(tried)
         best = jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))
         # Where the loss's rounding hides both the promise and the result, the model is trusted.
@@ -126,10 +146,11 @@ class Search:
         )
         damping *= jnp.array(DAMPING_FACTORS, one.dtype)[best]
         # Where steps fit noise, the damping stays near what a step promises, which is that noise.
-        damping = jnp.maximum(damping, (1 - gain) * found.slope)
+        damping = jnp.maximum(damping, (1 - found.exact) * (1 - gain) * found.slope)
         # Such steps would wander along directions that no data determine, so they only lower it.
         taken = jnp.where(hidden & found.flat & (settings.damping is None), 0, shares[best])
-        return Choice(taken * full, taken, damping, gain, jnp.isfinite(losses[0]))
+        bend = times(taken**2, bend)
+        return Choice(taken * full, taken, damping, gain, jnp.isfinite(losses[0]), bend)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +167,7 @@ class Bound:
     def damping(self, last: Array, magnitude: Array) -> Array:
         return jnp.where(last > 0, last, SCORE_DAMPING * self.weight)
 
-    def choose(self, found: Direction, damping: Array, gain: Array, loss: Callable) -> Choice:
+    def choose(self, found: Direction, damping: Array, gain: Array, path: Path) -> Choice:
         settings, count, one = self.settings, self.count, jnp.ones_like(damping)
         bound = SCORE_BOUND * self.weight if settings.learning_rate is None else jnp.inf
         longest = _longest(settings.at("norm_constraint", count, bound), found.size)
@@ -161,7 +182,7 @@ class Bound:
         # A long step would follow a batch's noise far into the directions that it hardly samples.
         reach = jnp.sqrt(linalg.ratio(rate**2 * found.size, SCORE_BOUND * self.weight))
         damping = self.weight * jnp.clip(SCORE_DAMPING * reach, LEAST_SCORE_DAMPING, SCORE_DAMPING)
-        return Choice(rate, one, damping, gain, jnp.array(True))
+        return Choice(rate, one, damping, gain, jnp.array(True), times(0 * one, path.direction))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,5 +207,5 @@ class Either:
     def damping(self, last: Array, magnitude: Array) -> Array:
         return self._pick(lambda rule: rule.damping(last, magnitude))
 
-    def choose(self, found: Direction, damping: Array, gain: Array, loss: Callable) -> Choice:
-        return self._pick(lambda rule: rule.choose(found, damping, gain, loss))
+    def choose(self, found: Direction, damping: Array, gain: Array, path: Path) -> Choice:
+        return self._pick(lambda rule: rule.choose(found, damping, gain, path))

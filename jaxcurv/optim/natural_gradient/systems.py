@@ -10,6 +10,7 @@ the batch, that part of a step is `Rᵀ(RRᵀ + λI)⁻¹ρ`, and nothing in it 
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -43,21 +44,30 @@ class System(Protocol):
     def least_damping(self, magnitude: Array) -> Array:
         """The damping below which rounding errors would take over."""
 
-    def solve(self, start: Named, gradient: "Gradient", damping: Array) -> Named:
+    def damped(self, damping: Array) -> "System":
+        """The same, ready to `solve` with this damping `λ`."""
+
+    def solve(self, start: Named, gradient: "Gradient") -> Named:
         """`(G + λI)⁻¹ (g + λ · start)`, which is not finite if rounding made that indefinite."""
 
 
 class Gradient(NamedTuple):
-    """`g`, both `whole` and as `scale · Rᵀρ + rest`."""
+    """`g`, both `whole` and as `scale · Rᵀρ + rest`. `ρ` is `residuals`, or the losses' own."""
 
     whole: Named
     scale: Array
     rest: Named
+    residuals: list[Array] | None = None
 
 
 def plus(x: Named, c: Any, y: Named) -> Named:
     """`x + c · y`."""
     return {k: x[k] + (c * y[k]).astype(x[k].dtype) for k in x}
+
+
+def times(number: Array, v: Named) -> Named:
+    """`number · v`."""
+    return {name: number.astype(x.dtype) * x for name, x in v.items()}
 
 
 def dot(x: Named, y: Named) -> Array:
@@ -135,10 +145,13 @@ def _gather(x: Array, axis_name: AxisName) -> Array:
     return lax.psum(slots, replicas.axis_names(axis_name)).reshape(-1, *x.shape[1:])
 
 
-def _solve(matrix: Array, damping: Array) -> Callable[[Array], Array]:
+def _root(matrix: Array, damping: Array) -> Array:
     damped = matrix + jnp.diag(jnp.broadcast_to(damping, len(matrix)).astype(matrix.dtype))
-    root = lax.linalg.cholesky(damped, symmetrize_input=False)
-    return lambda v: cho_solve((root, True), v.astype(root.dtype))
+    return lax.linalg.cholesky(damped, symmetrize_input=False)
+
+
+def _solve(root: Array, v: Array) -> Array:
+    return cho_solve((root, True), v.astype(root.dtype))
 
 
 @trees.record
@@ -151,6 +164,7 @@ class BatchSpace:
         kernel: `RRᵀ`, centred. Each loss has a stretch of it, in which the replicas follow in turn.
         residuals: `ρ`, in the same order.
         trace: That of the kernel, before any centring of it.
+        root: The Cholesky factor of the kernel with its `damping`.
     """
 
     rows: list[Gradients]
@@ -159,26 +173,23 @@ class BatchSpace:
     residuals: Array
     trace: Array
     axis_name: AxisName = jax.tree.static()
+    damping: Any = None
+    root: Any = None
 
     @classmethod
-    def of(cls, parts: list[Part], axis_name: AxisName) -> "BatchSpace":
-        axes, rows = replicas.axis_names(axis_name), [part.centred(axis_name) for part in parts]
-        whole = jax.tree.map(lambda x: lax.all_gather(x, axes, tiled=True), rows) if axes else rows
-        blocks: list[list[Array]] = [[] for _ in rows]
-        for i, x in enumerate(rows):
-            for j, y in enumerate(whole):
-                own = None if j < i else x.kernel(y).reshape(math.prod(x.size), -1)
-                blocks[i].append(blocks[j][i].T if own is None else _gather(own, axis_name))
-        kernel = jnp.block(blocks) / replicas.replica_count(axis_name)
-        means = jnp.zeros((0, len(kernel)), kernel.dtype)
-        stops = np.cumsum([len(block[0]) for block in blocks]).tolist()
+    def of(cls, parts: list[Part], axis_name: AxisName, with_kernel: bool = True) -> "BatchSpace":
+        rows, count = [part.centred(axis_name) for part in parts], replicas.replica_count(axis_name)
+        residuals = _joined([part.residuals for part in parts], axis_name)
+        means = jnp.zeros((0, len(residuals)), residuals.dtype)
+        stops = np.cumsum([count * part.residuals.size for part in parts]).tolist()
         for part, stop in zip(parts, stops, strict=True):
             for own in part.means:
                 mean = _gather(own.ravel(), axis_name)
-                means = jnp.vstack([means, jnp.pad(mean, (stop - len(mean), len(kernel) - stop))])
-        centred = _centre(means, _centre(means, kernel).T) if len(means) else kernel
-        residuals = jnp.concatenate([_gather(part.residuals.ravel(), axis_name) for part in parts])
-        residuals /= math.sqrt(replicas.replica_count(axis_name))
+                means = jnp.vstack(
+                    [means, jnp.pad(mean, (stop - len(mean), len(residuals) - stop))]
+                )
+        kernel = _kernel(rows, axis_name) if with_kernel else jnp.zeros((0, 0))
+        centred = _centre(means, _centre(means, kernel).T) if with_kernel and len(means) else kernel
         return cls(rows, means, centred, residuals, jnp.diagonal(kernel).sum(), axis_name)
 
     @_sharded_as_given
@@ -216,11 +227,33 @@ class BatchSpace:
     def least_damping(self, magnitude: Array) -> Array:
         return jnp.finfo(magnitude.dtype).eps * magnitude
 
+    def damped(self, damping: Array) -> "BatchSpace":
+        return dataclasses.replace(self, damping=damping, root=_root(self.kernel, damping))
+
     @_sharded_as_given
-    def solve(self, start: Named, gradient: Gradient, damping: Array) -> Named:
-        v = {k: x + (gradient.rest[k] / damping).astype(x.dtype) for k, x in start.items()}
-        misfit = gradient.scale * _centre(self.means, self.residuals) - self._forward(v)
-        return plus(v, 1, self._backward(_solve(self.kernel, damping)(misfit)))
+    def solve(self, start: Named, gradient: Gradient) -> Named:
+        v = {k: x + (gradient.rest[k] / self.damping).astype(x.dtype) for k, x in start.items()}
+        own = gradient.residuals
+        residuals = self.residuals if own is None else _joined(own, self.axis_name)
+        misfit = gradient.scale * _centre(self.means, residuals) - self._forward(v)
+        return plus(v, 1, self._backward(_solve(self.root, misfit)))
+
+
+def _kernel(rows: list[Gradients], axis_name: AxisName) -> Array:
+    axes = replicas.axis_names(axis_name)
+    whole = jax.tree.map(lambda x: lax.all_gather(x, axes, tiled=True), rows) if axes else rows
+    blocks: list[list[Array]] = [[] for _ in rows]
+    for i, x in enumerate(rows):
+        for j, y in enumerate(whole):
+            own = None if j < i else x.kernel(y).reshape(math.prod(x.size), -1)
+            blocks[i].append(blocks[j][i].T if own is None else _gather(own, axis_name))
+    return jnp.block(blocks) / replicas.replica_count(axis_name)
+
+
+def _joined(residuals: list[Array], axis_name: AxisName) -> Array:
+    """Each loss's, from all replicas, as one vector."""
+    joined = jnp.concatenate([_gather(x.ravel(), axis_name) for x in residuals])
+    return joined / math.sqrt(replicas.replica_count(axis_name))
 
 
 def _centre(means: Array, x: Array) -> Array:
@@ -238,6 +271,7 @@ class ParameterSpace:
     matrix: Array
     guarded: bool = jax.tree.static()
     names: tuple[str, ...] = jax.tree.static()
+    root: Any = None
 
     def plus_diagonal(self, numbers: Named, like: Named) -> "ParameterSpace":
         """With a number added to the diagonal of some parameters, which are shaped `like` this."""
@@ -259,21 +293,34 @@ class ParameterSpace:
     def least_damping(self, magnitude: Array) -> Array:
         return jnp.finfo(magnitude.dtype).eps ** 3 * magnitude
 
-    @_sharded_as_given
-    def solve(self, start: Named, gradient: Gradient, damping: Array) -> Named:
+    def damped(self, damping: Array) -> "ParameterSpace":
         guard = self.guarded * max(len(self.matrix), 32) * jnp.finfo(self.matrix.dtype).eps
-        solve = _solve(self.matrix, damping + guard * jnp.diagonal(self.matrix))
+        root = _root(self.matrix, damping + guard * jnp.diagonal(self.matrix))
+        return dataclasses.replace(self, root=root)
+
+    @_sharded_as_given
+    def solve(self, start: Named, gradient: Gradient) -> Named:
+        solve = functools.partial(_solve, self.root)
         return plus(start, 1, self._apply(solve, plus(gradient.whole, -1, self.multiply(start))))
 
 
 def gauss_newton(
-    sources: list[RowSource], axis_name: AxisName, units: Array | None = None
+    sources: list[RowSource],
+    axis_name: AxisName,
+    units: Array | None = None,
+    rows: list[Gradients] | None = None,
 ) -> Array:
-    """`RᵀR`, with the columns of `R` multiplied by `units`, from a piece of the rows at a time."""
-    return replicas.pmean(total(_gram(source, axis_name, units) for source in sources), axis_name)
+    """`RᵀR`, with the columns of `R` multiplied by `units`, from a piece of the rows at a time.
+
+    `rows` stand for those of the sources.
+    """
+    pairs = itertools.zip_longest(sources, rows or [])
+    return replicas.pmean(total(_gram(x, axis_name, units, y) for x, y in pairs), axis_name)
 
 
-def _gram(source: RowSource, axis_name: AxisName, units: Array | None) -> Array:
+def _gram(
+    source: RowSource, axis_name: AxisName, units: Array | None, given: Gradients | None
+) -> Array:
     names, means = tuple(source.shapes), _means(source, axis_name)
     seeds = [modes.weigh(source.root_weight**2, x) for x in means]
     centres = [trees.ravel(_sum(source.passes.pull_back([x])[0], axis_name), names) for x in seeds]
@@ -291,6 +338,9 @@ def _gram(source: RowSource, axis_name: AxisName, units: Array | None) -> Array:
             return outer.products(columns, columns)
 
         return sum_in_pieces(piece, found.size[0], found.size[1] * width)
+
+    if given is not None:
+        return replicated(of_rows)(given, means, centres)
 
     def of_passes(start: Any, size: int) -> Array:
         which = start + jnp.arange(size, dtype=jnp.int32)
@@ -315,6 +365,10 @@ class MatrixFree:
     parts: list[Part] = dataclasses.field(default_factory=list)
     blocks: int = 0
     axis_name: AxisName = None
+    damping: Any = None
+
+    def damped(self, damping: Array) -> "MatrixFree":
+        return dataclasses.replace(self, damping=damping)
 
     def magnitude(self, v: Named) -> Array:
         if not self.parts:
@@ -331,12 +385,18 @@ class MatrixFree:
 
         def fit(index: Array, v: Named) -> Named:
             block = BatchSpace.of([x.block(index, self.blocks) for x in parts], self.axis_name)
-            return block.solve(v, Gradient(zeros, scale, zeros), damping)
+            return block.damped(damping).solve(v, Gradient(zeros, scale, zeros))
 
         change = plus(lax.fori_loop(0, self.blocks, fit, start), -1, start)
         return jax.tree.map(lambda x: jnp.where(jnp.isfinite(dot(change, change)), x, 0), change)
 
-    def solve(self, start: Named, gradient: Gradient, damping: Array) -> Named:
+    def solve(self, start: Named, gradient: Gradient) -> Named:
+        damping, parts = self.damping, self.parts
+        if parts and gradient.residuals:
+            parts = [
+                x._replace(residuals=y) for x, y in zip(parts, gradient.residuals, strict=True)
+            ]
+
         def damped(v: Named) -> Named:
             return plus(self.multiply(v), damping, v)
 
@@ -354,7 +414,7 @@ class MatrixFree:
         v = plus(gradient.whole, -1, self.multiply(start))
         zeros, length = jax.tree.map(jnp.zeros_like, v), jnp.sqrt(dot(v, v))
         if self.parts:
-            change = replicated(self._sweep, start)(start, self.parts, gradient.scale, damping)
+            change = replicated(self._sweep, start)(start, parts, gradient.scale, damping)
             share = linalg.ratio(dot(change, v), dot(change, image := damped(change)))
             start, v = plus(start, share, change), plus(v, -share, image)
         # At unit length, the inner products stay in range whatever the loss's scale.

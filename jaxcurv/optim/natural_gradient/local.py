@@ -1,0 +1,271 @@
+"""One batch's quadratic model, in the coordinates of its metric, and the path of a step from it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcurv._core import linalg, replicas, trees
+from jaxcurv._core.pieces import total
+from jaxcurv._core.sharding import replicated, typed_like
+from jaxcurv._estimation import modes
+from jaxcurv._estimation.rows import RowSource
+from jaxcurv._matrices.gradients import MAX_DENSE_ROWS
+from jaxcurv._operators.matvecs import gauss_newton_product
+from jaxcurv._tracing.channels_last import channels_last
+from jaxcurv.optim.inputs import Named
+from jaxcurv.optim.natural_gradient import systems
+from jaxcurv.optim.natural_gradient.gradient import Chain
+from jaxcurv.optim.natural_gradient.metric import Metric
+from jaxcurv.optim.natural_gradient.steps import Direction
+from jaxcurv.optim.natural_gradient.systems import BatchSpace, Gradient, System, dot, plus, times
+from jaxcurv.optim.objective import Objective
+
+# The longest bend that is taken, as a share of the straight step; and that at the least damping.
+MOST_BEND, FLOORED_BEND = 0.5, 0.05
+
+
+class Limits(NamedTuple):
+    """`natural_gradient`'s options of these names."""
+
+    damping: Any
+    max_size: int
+    max_iterations: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Local:
+    """The `system` and the `gradient` are in the coordinates of the `metric`, if there is one."""
+
+    objective: Objective
+    sources: list[RowSource]
+    metric: Metric | None
+    system: System
+    gradient: Gradient
+    chain: Chain
+    bends: bool
+
+    @classmethod
+    def of(
+        cls, objective: Objective, grads: Named, own: Named, limits: Limits, measured: bool
+    ) -> "Local":
+        """For the gradient `grads`, which is `own` unless something was done to it.
+
+        Unless it is `measured`, and the damping chosen, the metric is the plain one.
+        """
+        axis_name, marks = objective.options.axis_name, objective.marks
+        count, width = replicas.replica_count(axis_name), sum(x.size for x in grads.values())
+        height = count * sum(mark.examples * mark.outputs_per_example for mark in marks)
+        if height < width and isinstance(limits.damping, int | float) and limits.damping == 0:
+            raise ValueError(
+                f"damping=0, but {height:,} outputs cannot determine {width:,} parameters, so the "
+                "matrix has no inverse. Pass a positive damping, or leave it to be chosen."
+            )
+        passes = [mark.outputs_per_example for mark in marks]
+        sources = objective.sources() if min(max(passes), width) <= modes.MAX_EXACT_PASSES else []
+        held = [x.held for x in sources] or [MAX_DENSE_ROWS]
+        at_once = [x.held if x.by_columns else x.held // x.count for x in sources] or held
+        by_parameters = (
+            width <= min(height, limits.max_size) and max(at_once) <= MAX_DENSE_ROWS // 2
+        )
+        measured &= limits.damping is None
+        holds = sum(held) <= MAX_DENSE_ROWS // 2 and (measured or not by_parameters)
+        parts = [systems.Part.of(x, axis_name) for x in sources if holds]
+        by_rows = bool(parts) and height <= limits.max_size and not by_parameters
+        gradient, chain = _gradient(objective, parts if by_rows else [], grads, own)
+        metric, squares = None, all(mark.loss.variance for mark in marks)
+        if measured and parts:
+            # What a chain adds is taken for weight decay, whose curvature the damping stands for.
+            misfit = total(jnp.sum(x.residuals**2) for x in parts) if squares else None
+            params, misfit = replicas.pmean((objective.values, misfit), axis_name)
+            measure = replicated(functools.partial(Metric.of, axis_name=axis_name))
+            metric = measure([x.rows for x in parts], params, chain.curvature == 0, misfit)
+            parts = [x._replace(rows=replicated(Metric.rows)(metric, x.rows)) for x in parts]
+            whiten = replicated(Metric.whiten, grads)
+            gradient = gradient._replace(
+                whole=whiten(metric, gradient.whole), rest=whiten(metric, gradient.rest)
+            )
+        system: System
+        if by_parameters:
+            matrix = systems.gauss_newton(sources, axis_name, rows=[x.rows for x in parts])
+            system = systems.ParameterSpace(matrix, limits.damping is None, tuple(grads))
+        elif by_rows:
+            system = replicated(lambda parts: BatchSpace.of(parts, axis_name))(parts)
+        else:
+            system = _matrix_free(objective, parts, metric, limits, height)
+        return cls(
+            objective,
+            sources,
+            metric,
+            system,
+            gradient,
+            chain,
+            measured and squares and bool(sources),
+        )
+
+    def least_damping(self, magnitude: Array) -> Array:
+        """The system's. A metric evens out the kernel's eigenvalues, so that less will do."""
+        share = 1 - 0.8 * self.metric.strength if self.metric else 1
+        return share * self.system.least_damping(magnitude)
+
+    def whiten(self, v: Named) -> Named:
+        """`M^-½ v`."""
+        return replicated(Metric.whiten, v)(self.metric, v) if self.metric else v
+
+    def path(
+        self, last: Named, damping: Array, floored: Array, mu: Array, decay: Named
+    ) -> tuple["Path", Direction]:
+        """That along `φ = (G + D + λM)⁻¹ (g + λμMψ)`, whose size is NaN if rounding has spoilt it.
+
+        `D` is the penalties' curvature `decay`. Where only a multiple of the identity can be added,
+        that is its largest entry, and the other parameters count the surplus as damping.
+        """
+        system, gradient = self.system, self.gradient
+        before = replicated(Metric.colour, last)(self.metric, last) if self.metric else last
+        carried = times(mu, before)
+        if decay and isinstance(system, systems.ParameterSpace):
+            system = system.plus_diagonal(decay, last)
+        elif decay:
+            damping += jnp.stack(list(decay.values())).max().astype(damping.dtype)
+            shares = {k: (1 - x / damping).astype(last[k].dtype) for k, x in decay.items()}
+            carried = {k: shares.get(k, 1) * x for k, x in carried.items()}
+        system = system.damped(damping)
+        direction = system.solve(carried, gradient)
+        slope, kept = dot(gradient.whole, direction), damping * dot(carried, direction)
+        curved = dot(direction, system.multiply(direction))
+        size, by_rows = curved + damping * dot(direction, direction), isinstance(system, BatchSpace)
+        # The exact solution has `size = slope + kept`.
+        size = jnp.where(by_rows & (size > 10 * (abs(slope) + abs(kept))), jnp.nan, size)
+        last_size = dot(before, system.multiply(before)) + damping * dot(before, before)
+        flat = (not by_rows) & (2 * curved < slope)
+        found = Direction(
+            slope,
+            size,
+            dot(gradient.whole, before),
+            last_size,
+            flat,
+            self.metric.strength if self.metric else 0,
+        )
+        direction = {name: jnp.where(jnp.isfinite(size), x, 0) for name, x in direction.items()}
+        local = dataclasses.replace(self, system=system)
+        return Path(local, self.whiten(direction), direction, last, floored), found
+
+
+@dataclasses.dataclass(frozen=True)
+class Path:
+    """A `steps.Path`. `whitened` is the direction in the metric's coordinates, and `floored`
+    whether the damping is the least that rounding allows."""
+
+    local: Local
+    direction: Named
+    whitened: Named
+    last: Named
+    floored: Array
+
+    def losses(self, full: Array, trials: Array) -> tuple[Array, Named]:
+        objective, straight = self.local.objective, times(-full, self.direction)
+        weights = {k: trees.named_leaves(objective.whole)[k] for k in self.last}
+        places = {k: jnp.finfo(x.dtype).eps * x for k, x in weights.items()}
+
+        def attempt(bend: Named, trial: Array) -> tuple[Named, Array]:
+            share, back, jitter, first = trial
+            step = plus(plus(times(share, straight), back, self.last), jitter, places)
+            step = plus(step, share**2, bend)
+            loss, outputs = objective.at(jax.tree.map(jnp.add, weights, step))
+            if self.local.bends:
+                bend = lax.cond(first > 0, lambda: self._bend(full, outputs), lambda: bend)
+            return bend, self.local.chain.objective(loss, step)
+
+        # One loop compiles the model once. Its first round goes straight, to see the path bend.
+        first = [[1, 0, 0, 1]] * self.local.bends
+        trials = jnp.vstack([*jnp.array(first, trials.dtype), jnp.pad(trials, [(0, 0), (0, 1)])])
+        bend, losses = lax.scan(attempt, times(0 * full, self.direction), trials)
+        return losses[len(first) :], bend
+
+    def _bend(self, full: Array, outputs: list[Array]) -> Named:
+        """What takes the outputs after the straight step to where the linear model has them.
+
+        This is geodesic acceleration (Transtrum and Sethna, 2012), with the outputs' second
+        derivative from their values at the step's end.
+        """
+        local, straight = self.local, times(-full, self.whitened)
+        axis_name, zeros = local.objective.options.axis_name, times(0 * full, self.whitened)
+        pairs = list(zip(local.sources, outputs, strict=True))
+        changes = [x.along_seeds(y - x.passes.outputs[0]) for x, y in pairs]
+        whole = zeros
+        if not isinstance(local.system, BatchSpace):
+            each = (_pulled_back(x, y) for x, y in zip(local.sources, changes, strict=True))
+            found = replicas.pmean(jax.tree.map(lambda *x: total(x), *each), axis_name)
+            whole = local.whiten(plus(zeros, 1, found))
+        fitted = local.system.solve(straight, Gradient(whole, jnp.ones_like(full), zeros, changes))
+        bend = plus(straight, -1, fitted)
+        # A long bend is no longer of the second order. At the least damping it is mostly along
+        # directions that the batch does not determine, and harms sooner.
+        most = jnp.where(self.floored, FLOORED_BEND, MOST_BEND)
+        short = dot(bend, bend) < most**2 * dot(straight, straight)
+        return local.whiten({name: jnp.where(short, x, 0) for name, x in bend.items()})
+
+
+def _pulled_back(source: RowSource, u: Array) -> Named:
+    """`Rᵀu`."""
+    (outputs,) = source.passes.outputs
+    seed = jax.vjp(source.along_seeds, outputs.astype(u.dtype))[1](u)[0]
+    found = source.passes.pull_back([typed_like(seed, outputs)])[0]
+    return {name: found[name] for name in source.shapes}
+
+
+def _gradient(
+    objective: Objective, parts: list[systems.Part], grads: Named, own: Named
+) -> tuple[Gradient, Chain]:
+    """`grads`, with all that `loss_fn` gives it computed again at full precision.
+
+    Given the `parts`, that of squares and scores is kept apart, as `Rᵀρ`.
+    """
+    axis_name, zeros = objective.options.axis_name, jax.tree.map(jnp.zeros_like, grads)
+    if parts:
+        others = objective.without([mark for mark in objective.marks if mark.loss.residual])
+        rest = zeros
+        if others:
+            rest = plus(zeros, 1, replicas.pmean(jax.grad(others)(objective.values), axis_name))
+        rows = replicated(lambda parts: BatchSpace.of(parts, axis_name, with_kernel=False))(parts)
+        # Rows have no negative weights, and centred rows no mean. Then `grads` stands as it is.
+        negative = sum(jnp.sum(w < 0) for w in objective.model.weights(axis_name))
+        splits = rows.is_centred() & (replicas.pmean(1.0 * negative, axis_name) == 0)
+        exact = plus(rest, 1, rows.gradient(zeros))
+        exact, rest = (trees.keep_unless(splits, x, own) for x in (exact, rest))
+    else:
+        exact = rest = plus(zeros, 1, objective.value_and_grad()[1])
+        splits = jnp.array(True)
+    chain = Chain.of(grads, own, exact, replicas.pmean(objective.values, axis_name))
+    whole, rest = (plus(chain.added, chain.scale, x) for x in (exact, rest))
+    return Gradient(whole, chain.scale * splits, rest), chain
+
+
+def _matrix_free(
+    objective: Objective, parts: list, metric: Metric | None, limits: Limits, height: int
+) -> System:
+    axis_name, marks = objective.options.axis_name, objective.marks
+    plain: Callable = channels_last(
+        gauss_newton_product(objective.options, objective.model, objective.names, None)
+    )
+
+    def product(v: Named) -> Named:
+        if metric is None:
+            return plain(v)
+        whiten = functools.partial(replicated(Metric.whiten, v), metric)
+        return whiten(plain(whiten(v)))
+
+    eps = max(
+        float(jnp.finfo(linalg.statistics_dtype(x.dtype)).eps) for x in objective.values.values()
+    )
+    # A block has up to one example more than its share of each loss.
+    passes = sum(mark.outputs_per_example for mark in marks)
+    room = limits.max_size - replicas.replica_count(axis_name) * passes
+    sweeps = room > 0 and all(x.loss.residual and not x.loss.centered for x in marks)
+    sweep = (parts, math.ceil(height / room), axis_name) if sweeps and parts else ()
+    return systems.MatrixFree(product, eps ** (2 / 3), limits.max_iterations, *sweep)
