@@ -13,7 +13,6 @@ Array([1., 4.], dtype=float32)
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -236,10 +235,9 @@ def score_function(
     (Array(-3., dtype=float32), Array([-1.5,  1.5], dtype=float32))
     """
     if centered and baseline is _NO_BASELINE:
-        warnings.warn(
+        raise TypeError(
             "centered=True has no baseline, so the gradient is wrong unless the mean cost is zero. "
-            "Pass baseline=cost.mean(), or baseline=0.0 if you have subtracted it.",
-            stacklevel=2,
+            "Pass baseline=cost.mean(), or baseline=0.0 if you have subtracted it."
         )
     log_density = jnp.asarray(log_density)
     if not jnp.issubdtype(log_density.dtype, jnp.inexact):

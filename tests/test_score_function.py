@@ -72,5 +72,5 @@ def test_factors_ignore_the_cost_and_do_not_centre(mode):
 def test_likely_mistakes_are_named():
     with pytest.raises(ValueError, match=r"cost has shape \(3, 1\)"):
         score_function(np.zeros(3), np.zeros((3, 1)))
-    with pytest.warns(UserWarning, match="baseline=cost.mean"):
+    with pytest.raises(TypeError, match=r"baseline=cost\.mean"):
         score_function(np.zeros(3), np.ones(3), centered=True)

@@ -64,7 +64,8 @@ def influence(
         train: The training examples, in the same way. Scores follow their order.
         curvature: Factors, eigenfactors or an operator.
         damping: What is added to its diagonal.
-        wrt: A mask, as `optax.masked` takes one. Other parameters are constants.
+        wrt: A mask, as `optax.masked` takes one. Other parameters are constants. By default those
+            are the ones that `curvature` leaves out.
         top_k: If given, the result is each query's `top_k` greatest scores and their indices.
         largest: If false, they are the lowest instead, lowest first: the most harmful examples.
         query_fn: `query_fn(params, *batch)` gives one number for each query, such as a logit, and
@@ -94,7 +95,7 @@ def influence(
     train = _problem("train", f, params, train, wrt, progress)
     measured = f if query_fn is None else query_fn
     queries = _problem("queries", measured, params, queries, wrt, progress)
-    inverse, names = _inverse(train, curvature, damping, wrt, solver), train.names
+    inverse, names = _inverse(train, curvature, damping, wrt, solver)
     sign, results, held = 1 if largest else -1, [], 0
     for batch in queries.each():
         for vectors in spelled_out(_rows(queries.call, batch, names), limit):
@@ -133,8 +134,8 @@ def self_influence(
     2017). The arguments are those of `influence`.
     """
     train = _problem("train", f, params, train, wrt, progress)
-    inverse = _inverse(train, curvature, damping, wrt, solver)
-    scores = train.map(lambda call, batch: inverse.lengths(_rows(call, batch, train.names)))
+    inverse, names = _inverse(train, curvature, damping, wrt, solver)
+    scores = train.map(lambda call, batch: inverse.lengths(_rows(call, batch, names)))
     _check_finite(scores)
     return scores
 
@@ -145,7 +146,10 @@ def _problem(name: str, f: Callable, params: PyTree, data: Any, *options: Any) -
     return Problem.of(f, params, args, *options, name=name)  # type: ignore[misc]
 
 
-def _inverse(train: Problem, curvature: Matrix, damping: Any, wrt: PyTree, solver: Any) -> Inverse:
+def _inverse(
+    train: Problem, curvature: Matrix, damping: Any, wrt: PyTree, solver: Any
+) -> tuple[Inverse, tuple[str, ...]]:
+    """The damped inverse, and the parameters that are scored."""
     if not isinstance(curvature, Matrix):
         raise TypeError(
             f"curvature is a {type(curvature).__name__}. Pass the result of ekfac, ggn or hessian, "
@@ -156,7 +160,8 @@ def _inverse(train: Problem, curvature: Matrix, damping: Any, wrt: PyTree, solve
     if unknown := [name for name in solver or () if name not in known]:
         raise TypeError(f"solver has the key {unknown[0]!r}. Use one of {known}.")
     curvature.space.check_same(train.space, "params", "the curvature's parameters")
-    inverse = curvature.inverse(jnp.asarray(damping, curvature.space.dtype), train.names, solver)
+    names = tuple(k for k in train.names if wrt is not None or k in curvature.covered)
+    inverse = curvature.inverse(jnp.asarray(damping, curvature.space.dtype), names, solver)
     if not trees.is_traced(singular := inverse.singular) and singular:
         warnings.warn(
             "With this damping the curvature is singular to within rounding, so the scores may be "
@@ -164,13 +169,7 @@ def _inverse(train: Problem, curvature: Matrix, damping: Any, wrt: PyTree, solve
             RuntimeWarning,
             stacklevel=3,
         )
-    if wrt is None and (bare := [name for name in train.names if name not in curvature.covered]):
-        warnings.warn(
-            f"These parameters have no curvature, so their gradients are divided by damping alone:"
-            f"{trees.listing(bare)}Pass the curvature's wrt here too, or wrt=True to keep them.",
-            stacklevel=3,
-        )
-    return inverse
+    return inverse, names
 
 
 def _check_size(count: int) -> None:

@@ -139,7 +139,8 @@ def laplace(
         curvature=matrix,
         loss=parts.losses.sum(),
         count=parts.counts.sum(),
-        arrays=arrays,
+        # Training may go on, and donate its own.
+        arrays=jax.device_put(arrays, may_alias=False),
         rounding=jnp.copysign(jnp.asarray(rounding, space.dtype), 1 if named else -1),
         constants=tuple((name, x) for name, x in leaves.items() if name not in arrays),
         names=names,

@@ -190,8 +190,10 @@ def each(f: Callable[[Array], Any], matrices: Array) -> Any:
 
 @jax.custom_jvp
 def _eigh(matrices: Array) -> tuple[Array, Array]:
-    values, vectors = each(jnp.linalg.eigh, matrices)
-    return values, vectors
+    # A TPU's iteration never ends on a NaN.
+    finite = jnp.isfinite(matrices).all((1, 2), keepdims=True)
+    values, vectors = each(jnp.linalg.eigh, jnp.where(finite, matrices, 0))
+    return jnp.where(finite[:, 0], values, jnp.nan), vectors
 
 
 @_eigh.defjvp

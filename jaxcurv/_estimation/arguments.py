@@ -34,6 +34,18 @@ def as_batch(args: tuple, lists: bool = True) -> tuple:
     return jax.tree.map(lambda x: np.asarray(x) if _is_foreign(x) else x, args, is_leaf=is_leaf)
 
 
+def check_integers(batch: Bundle) -> None:
+    """Refuses NumPy's integers, such as times, where JAX would wrap them to 32 bits."""
+    for x in batch.arrays:
+        if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu" and x.dtype.itemsize > 4:
+            dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+            if (lost := np.extract(x.astype(dtype) != x, x)).size:
+                raise ValueError(
+                    f"The data hold the integer {lost[0]}, which does not fit in JAX's {dtype}. "
+                    'Subtract an offset, or call jax.config.update("jax_enable_x64", True).'
+                )
+
+
 def one_batch(f: Callable, params: PyTree, args: tuple, name: str = "batches") -> tuple:
     """The first reading of `args` on which `f` can be traced, where there are several.
 

@@ -13,7 +13,7 @@ from jaxcurv._core import trees
 from jaxcurv._core.progress import with_progress, with_progress_if_slow
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation import pooling
-from jaxcurv._estimation.arguments import as_batch
+from jaxcurv._estimation.arguments import as_batch, check_integers
 from jaxcurv._estimation.joining import Joining
 from jaxcurv._estimation.streaming import Read
 from jaxcurv._matrices import health
@@ -71,7 +71,9 @@ class Dataset:
             batches = with_progress_if_slow(batches, total, "batches")
         for batch in batches:
             count += 1
-            yield Bundle.of(as_batch(tuple(batch) if type(batch) in (tuple, list) else (batch,)))
+            found = Bundle.of(as_batch(tuple(batch) if type(batch) in (tuple, list) else (batch,)))
+            check_integers(found)
+            yield found
         if not count:
             raise ValueError(f"batches is empty or exhausted. {REPEATABLE}")
         if self._count not in (None, count):

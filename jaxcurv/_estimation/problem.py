@@ -13,7 +13,7 @@ from jax import Array
 from jaxcurv._core import trees
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation import pooling
-from jaxcurv._estimation.arguments import one_batch
+from jaxcurv._estimation.arguments import check_integers, one_batch
 from jaxcurv._estimation.batches import Batches
 from jaxcurv._estimation.dataset import dataset_of
 from jaxcurv._estimation.estimator import as_arrays
@@ -59,6 +59,7 @@ class Problem:
         batch, batches = None, None
         if (data := dataset_of(args)) is None:
             batch = Bundle.of(one_batch(f, params, args, name))
+            check_integers(batch)
         elif getattr(f, "axis_name", None) is not None:
             raise ValueError(
                 "Every replica would read the same Dataset. Leave axis_name out, and shard each "

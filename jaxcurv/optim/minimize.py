@@ -48,7 +48,7 @@ class _State(NamedTuple):
     """`scales` are the largest `√diag G` so far, which free the steps of the parameters' units.
 
     `noise` is the loss's rounding error as tiny steps have shown it, and `gain` what Newton's step
-    promised at the last point, if that was within rounding.
+    promised at the last point, if that was within rounding. `finite` is of the first gradient.
     """
 
     x: Array
@@ -60,6 +60,7 @@ class _State(NamedTuple):
     steps: Array
     converged: Array
     done: Array
+    finite: Array
 
 
 def minimize(
@@ -111,13 +112,19 @@ def minimize(
             "or train with natural_gradient."
         )
     limits = None if bounds is None else _read_bounds(bounds, parts, names)
-    leaves, loss, steps, converged = _minimize(
+    leaves, loss, steps, converged, finite = _minimize(
         problem.call, problem.batch, limits, names, max_steps
     )
     if not trees.is_traced(loss) and not np.isfinite(loss):
         raise ValueError(
             f"The loss at the start is {loss}. Look for NaN in the data, and start from params at "
             "which the model is finite."
+        )
+    if not trees.is_traced(finite) and (broken := [k for k in names if not finite[k]]):
+        raise ValueError(
+            f"The gradient at the start is not finite for:{trees.listing(broken)}Leave out the "
+            "points that are NaN, even under nansum or where, and those at which the model has no "
+            "slope, as a power or a root of zero has none. Or start elsewhere."
         )
     found = trees.with_leaves(parts, leaves)
     return Minimum(complex_parts.join(found), loss, steps, converged)
@@ -126,7 +133,12 @@ def minimize(
 def _as_float(path: tuple, x: Any) -> Any:
     """A start such as `{"a": 1}` is a number to fit. An integer in a module's field is not."""
     plain = not any(isinstance(key, jax.tree_util.GetAttrKey) for key in path)
-    return float(x) if type(x) is int and plain else x
+    whole = type(x) is int or (
+        trees.is_array(x) and not x.ndim and jnp.issubdtype(x.dtype, jnp.integer)
+    )
+    if not (whole and plain):
+        return x
+    return x.astype(float) if isinstance(x, Array) else float(x)
 
 
 def _is_vector_for(bound: Any, numbers: list | tuple) -> bool:
@@ -222,8 +234,9 @@ def _minimize(
         lengths = jnp.where(lengths > 0, lengths, guess * units)
         scales = jnp.maximum(old.scales, lengths / units)
         model = trust_region.Quadratic.of(old.x, gradient, matrix, units, lengths, scales, box)
+        finite = jnp.where(old.steps > 0, old.finite, jnp.isfinite(gradient))
         return _advance(
-            old._replace(loss=loss, scales=scales),
+            old._replace(loss=loss, scales=scales, finite=finite),
             model,
             lambda x: objective.at(named(x))[0].astype(dtype),
             eps,
@@ -235,11 +248,21 @@ def _minimize(
     zero, false = jnp.zeros((), dtype), jnp.array(False)
     outside = false if box is None else ~jnp.all((box[0] <= start) & (start <= box[1]))
     first = _State(
-        start, zero, jnp.zeros_like(start), zero, zero, zero + jnp.inf, jnp.int32(0), false, outside
+        start,
+        zero,
+        jnp.zeros_like(start),
+        zero,
+        zero,
+        zero + jnp.inf,
+        jnp.int32(0),
+        false,
+        outside,
+        jnp.ones_like(start, bool),
     )
     end = lax.while_loop(unfinished, step, first)
     loss = options.total(trees.with_leaves(params, named(end.x)), batch.open())[0]
-    return named(end.x), loss, end.steps, end.converged
+    finite = {k: x.all() for k, x in named(end.finite.astype(dtype)).items()}
+    return named(end.x), loss, end.steps, end.converged, finite
 
 
 def _advance(old: _State, model: trust_region.Quadratic, loss_at: Callable, eps: float) -> _State:
@@ -284,4 +307,6 @@ def _advance(old: _State, model: trust_region.Quadratic, loss_at: Callable, eps:
     stuck = ~taken | still | (near & (gain >= old.gain / 2))
     done = stuck | (near & (jnp.linalg.norm(old.scales * (x - old.x)) <= eps ** (2 / 3) * size))
     x, gain = jnp.where(stuck, old.x, x), jnp.where(near, gain, jnp.inf)
-    return _State(x, old.loss, old.scales, radius, noise, gain, old.steps + 1, near & done, done)
+    return _State(
+        x, old.loss, old.scales, radius, noise, gain, old.steps + 1, near & done, done, old.finite
+    )

@@ -54,15 +54,31 @@ def _shifts_logits(node: Node) -> bool:
     return bool(node.op and node.op.name == "reduce_max")
 
 
+def _held(model: Model, names: Collection[str]) -> set[Op]:
+    """The `stop_gradient`s by which the loss computes constants from the parameters `names`.
+
+    JAX's linear solves have one too, before a factorisation that must follow the matrix.
+    """
+    ops, factors = list(walk(model.program.ops)), set[Node]()
+    for op in (x for x in ops if x.name == "custom_linear_solve"):
+        counts = op.params["const_lengths"]
+        first = counts.matvec + counts.vecmat
+        factors |= set(op.inputs[first : sum(counts)]) - set(op.inputs[:first])
+    live = needed(model.program.outputs, lambda x: x not in factors)
+    moving = downstream(ops, [model.params[name] for name in names])
+    stops = (op for op in ops if op.name == "stop_gradient" and op in live and op.inputs[0].inexact)
+    return {op for op in stops if op.inputs[0] in moving and not _shifts_logits(op.inputs[0])}
+
+
 class _Holding(Evaluator):
-    """Under a map over a pair of parameters, gives `stop_gradient` the first one's value."""
+    """Under a map over a pair of parameters, gives the `held` operations the first one's value."""
+
+    def __init__(self, held: set[Op], live: set) -> None:
+        super().__init__(live)
+        self.held = held
 
     def apply(self, op: Op, args: list, scope: Scope) -> list:
-        if (
-            op.name == "stop_gradient"
-            and op.outputs[0].inexact
-            and not _shifts_logits(op.inputs[0])
-        ):
+        if op in self.held:
             return [lax.psum(jnp.where(lax.axis_index(_PAIR) == 0, args[0], 0), _PAIR)]
         return super().apply(op, args, scope)
 
@@ -118,14 +134,6 @@ class Objective:
         own = {name: x for name, x in found.items() if name in self.names}
         return replicas.pmean(own, self.options.axis_name)
 
-    @functools.cached_property
-    def _holds(self) -> bool:
-        """Whether the loss computes constants from the parameters."""
-        ops, live = list(walk(self.model.program.ops)), needed(self.model.program.outputs)
-        moving = downstream(ops, [self.model.params[name] for name in self.names])
-        stopped = [op.inputs[0] for op in ops if op.name == "stop_gradient" and op in live]
-        return any(x in moving and not _shifts_logits(x) for x in stopped)
-
     def at(self, values: Named) -> tuple[Array, list[Array]]:
         """The loss at other values, of which the gradient is the true one, and each mark's outputs.
 
@@ -133,11 +141,12 @@ class Objective:
         """
         values = replicas.vary(values, self.options.axis_name)
         values = {k: x.astype(self.values[k].dtype) for k, x in values.items()}
-        if not self._holds:
+        if not (held := _held(self.model, self.names)):
             loss, outputs = channels_last(self.model.total_and_outputs)(values)
         else:
             pair = jax.tree.map(lambda *x: jnp.stack(x), self.values, values)
-            both = functools.partial(self.model.total_and_outputs, kind=_Holding)
+            kind = functools.partial(_Holding, held)
+            both = functools.partial(self.model.total_and_outputs, kind=kind)
             loss, outputs = jax.tree.map(lambda x: x[1], jax.vmap(both, axis_name=_PAIR)(pair))
         return replicas.pmean(loss, self.options.axis_name), outputs
 

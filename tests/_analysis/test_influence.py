@@ -107,10 +107,12 @@ def full(*args, **options):
 
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize("make", [jaxcurv.ekfac, jaxcurv.ggn, full])
-def test_parameters_without_curvature_are_warned_of(make):
-    matrix = make(loss_fn, FIT, X[5:], Y[5:], wrt={"b": False, "w": True})
-    with pytest.warns(UserWarning, match="divided by damping alone:\n  b\n"):
-        found = scores(curvature=matrix)
+def test_parameters_without_curvature_are_scored_only_if_asked_for(make):
+    wrt = {"b": False, "w": True}
+    matrix = make(loss_fn, FIT, X[5:], Y[5:], wrt=wrt)
+    own = np.linalg.inv(matrix.to_dense()[1:, 1:] + DAMPING * np.eye(4))
+    assert_close(scores(curvature=matrix), G[:5, 1:] @ own @ G[5:, 1:].T)
+    found = scores(curvature=matrix, wrt=True)
     assert_close(found, G[:5] @ np.linalg.solve(matrix.to_dense() + DAMPING * np.eye(5), G[5:].T))
 
 

@@ -247,3 +247,11 @@ def test_a_call_in_another_librarys_manner_is_told_the_remedy():
 def test_bad_priors_are_refused(prior, noise, message):
     with pytest.raises(ValueError, match=message):
         fitted("kfac").log_evidence(prior, noise=noise)
+
+
+def test_a_posterior_outlives_the_donation_of_its_parameters():
+    w = jnp.ones(4)
+    post = jaxcurv.laplace(lambda w: jnp.sum((w - 1) ** 2) / 2, w, curvature="full")
+    jax.jit(lambda w: w + 1, donate_argnums=0)(w)
+    assert w.is_deleted()
+    assert post.log_density(jnp.ones(4), 1.0) == pytest.approx(-2 * np.log(np.pi), abs=1e-5)

@@ -141,3 +141,46 @@ def test_a_stall_is_not_convergence(stalls):
 def test_bad_input_is_refused(options, y, message):
     with pytest.raises(ValueError, match=message):
         jaxcurv.minimize(loss_fn, START, y, **options)
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda a: jnp.linalg.solve(a, jnp.ones(2)),
+        lambda a: jax.scipy.linalg.solve(a, jnp.ones(2), assume_a="pos"),
+        lambda a: jax.scipy.linalg.expm(-a)[0],
+    ],
+    ids=["lu", "cholesky", "expm"],
+)
+def test_a_model_with_a_linear_solve_is_fitted(f):
+    def model(p):
+        return f(jnp.diag(p) + 0.3)
+
+    truth = np.array([1.5, 0.4])
+    y = jax.jit(model)(truth)
+    fit = jaxcurv.minimize(lambda p: jnp.sum((model(p) - y) ** 2), np.array([1.0, 0.2]))
+    assert fit.converged
+    assert_close(fit.params, truth, 1e-7)
+
+
+def test_an_integer_start_is_fitted_and_a_gradient_that_is_not_finite_is_named():
+    def gaps(p, y):
+        return jnp.nansum((p["a"] * T - y) ** 2) + (p["b"] - 0.5) ** 2
+
+    start = {"a": np.arange(3).max(), "b": jnp.array(1)}
+    assert_close(jaxcurv.minimize(gaps, start, 1.5 * T).params, [1.5, 0.5])
+    with pytest.raises(ValueError, match="not finite for:\n  a\nLeave out"):
+        jaxcurv.minimize(gaps, start, np.r_[np.nan, T[1:]])
+
+
+def test_integers_that_would_wrap_are_refused():
+    def drift(p, ms):
+        return jnp.sum((p * (ms - ms[0]) - 1) ** 2)
+
+    ms = 1_700_000_000_000 + np.arange(3)
+    with jax.enable_x64(False):
+        with pytest.raises(ValueError, match=r"1700000000000, which does not fit.*offset"):
+            jaxcurv.minimize(drift, 1.0, ms)
+        with pytest.raises(ValueError, match="does not fit"):
+            jaxcurv.Dataset([ms]).pool(drift, 1.0)

@@ -33,6 +33,7 @@ class Dense(Inverse):
 @iterating
 def factorized(matrix: Restricted, damping: Array) -> Dense:
     """The inverse of `matrix + damping · I`."""
-    dense = matrix.products()
+    with jax.default_matmul_precision("highest"):
+        dense = matrix.products()
     damped = dense + damping * jnp.eye(len(dense), dtype=dense.dtype)
     return Dense(lu_factor(damped), matrix.names, matrix.space)
