@@ -57,8 +57,10 @@ def test_one_layers_step_is_the_dense_solve_in_the_kronecker_metric(x64):
     norm, curvature = np.kron(root(x.T @ x), root(mix @ mix.T)), rows.T @ rows
     damping = 1e-4 * np.trace(np.linalg.solve(norm, curvature))
     tx, grads = jaxcurv.natural_gradient(linear, ()), jax.grad(linear)(w)
-    updates, _ = jax.jit(lambda: tx.update(grads, tx.init(w), w, loss_args=()))()
-    assert_close(updates, -np.linalg.solve(curvature + damping * norm, flat(grads)), 1e-6)
+    update = jax.jit(lambda grads: tx.update(grads, tx.init(w), w, loss_args=())[0])
+    expected = -np.linalg.solve(curvature + damping * norm, flat(grads))
+    for rounding in 0.0, 1e-15:
+        assert_close(update(grads + rounding * normal(4, 3, seed=1)), expected, 1e-6)
 
 
 # The 26 parameters are more than the 8 rows of 4 examples, and fewer than the 32 of 16.

@@ -84,7 +84,7 @@ class Local:
             misfit = total(jnp.sum(x.residuals**2) for x in parts) if squares else None
             params, misfit = replicas.pmean((objective.values, misfit), axis_name)
             measure = replicated(functools.partial(Metric.of, axis_name=axis_name))
-            metric = measure([x.rows for x in parts], params, chain.curvature == 0, misfit)
+            metric = measure([x.rows for x in parts], params, chain.curvature, misfit)
             parts = [x._replace(rows=replicated(Metric.rows)(metric, x.rows)) for x in parts]
             whiten = replicated(Metric.whiten, grads)
             gradient = gradient._replace(

@@ -176,9 +176,9 @@ class Metric:
 
     @classmethod
     def of(
-        cls, rows: list[Gradients], params: Named, wanted: Array, misfit: Any, axis_name: AxisName
+        cls, rows: list[Gradients], params: Named, decay: Array, misfit: Any, axis_name: AxisName
     ) -> "Metric":
-        """That of these losses' `rows`, or the plain one where it is not `wanted`.
+        """That of these losses' `rows`, or the plain one if a weight `decay` is above rounding.
 
         `misfit` is `‖ρ‖²`, or `None` for losses that are not squares, which get no strength.
         """
@@ -194,6 +194,8 @@ class Metric:
         blocks = [x.take(params) for x in places] + [params[k].reshape(1, 1, -1) for k in others]
         weights = jnp.concatenate([jnp.mean(x.astype(traces.dtype) ** 2, (1, 2)) for x in blocks])
         reach = jnp.sum(traces * weights)
+        # A gradient that another program computed differs by rounding, which looks like decay.
+        wanted = decay <= 4 * jnp.finfo(traces.dtype).eps * traces.sum()
         closeness = jnp.log(
             linalg.ratio(NEAR * reach, 0 * reach if misfit is None else misfit, 1.0)
         )
