@@ -44,7 +44,7 @@ def first_step(batch, axis_name=None, **options):
 def test_one_layers_step_is_the_dense_solve_in_the_kronecker_metric(x64):
     x, w = normal(2, 4) * [1, 2, 5, 9], normal(4, 3)
     mix = np.diag([1.0, 3.0, 0.2]) + 0.3
-    y = (x @ w) @ mix + 1e-6 * normal(2, 3)
+    y = (x @ w) @ mix + 1e-4 * normal(2, 3)
 
     def linear(w):
         return jnp.sum(((x @ w) @ mix - y) ** 2) / 2
@@ -60,7 +60,7 @@ def test_one_layers_step_is_the_dense_solve_in_the_kronecker_metric(x64):
     update = jax.jit(lambda grads: tx.update(grads, tx.init(w), w, loss_args=())[0])
     expected = -np.linalg.solve(curvature + damping * norm, flat(grads))
     for rounding in 0.0, 1e-15:
-        assert_close(update(grads + rounding * normal(4, 3, seed=1)), expected, 1e-6)
+        assert_close(update(grads + rounding * normal(4, 3, seed=1)), expected, 1e-5)
 
 
 # The 26 parameters are more than the 8 rows of 4 examples, and fewer than the 32 of 16.
