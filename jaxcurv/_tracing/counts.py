@@ -337,7 +337,7 @@ class Counts:
         if ranks and node in self.rows and not any(x.factors for x in own[-1]):
             return _local(-1)  # The cotangent of a batch's hardest examples.
         # Any other operation is taken to be linear in an operand that a count divides.
-        counted = frozenset(x for parts in own for x in parts if x.factors or x.term)
+        counted = frozenset(x for parts in own for x in parts if x.factors or x.term or x.curved)
         return counted or (_PLAIN if any(own) or name not in _LINEAR else frozenset())
 
     def _moves_with_sums(self, node: Node) -> bool:
