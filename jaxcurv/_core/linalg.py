@@ -173,6 +173,8 @@ def rotate(rows: Array, basis: Array) -> Array:
     if is_blocked(basis):
         parts = cut(x, 2, basis.shape[2]), cut(basis, 1, basis.shape[2])
         return join(einsum("rski,skij->rskj", *parts), 2, x.shape[2]).reshape(rows.shape)
+    if basis.ndim == 3 and len(basis) == 1:  # A CPU would transpose the rows, there and back.
+        return einsum("ri,ij->rj", x[:, 0], basis[0]).reshape(rows.shape)
     return rows if basis.ndim == 2 else einsum("rsi,sij->rsj", x, basis).reshape(rows.shape)
 
 

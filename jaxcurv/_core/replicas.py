@@ -67,6 +67,11 @@ def zeros(axis_name: AxisName, stack: tuple[int, ...], like: Any) -> Array:
     return vary(jnp.zeros(stack + like.shape, like.dtype), axis_name)
 
 
+def psum(tree: PyTree, axis_name: AxisName) -> PyTree:
+    """The sum over the replicas, if there are any."""
+    return jax.tree.map(lambda x: replica_count(axis_name) * x, pmean(tree, axis_name))
+
+
 def pmean(tree: PyTree, axis_name: AxisName) -> PyTree:
     """The mean over the replicas, if there are any."""
     if not axis_names(axis_name):

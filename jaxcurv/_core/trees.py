@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, dataclass_transform
 
 import jax
@@ -76,9 +76,15 @@ def with_leaves(tree: PyTree, leaves: dict[str, Any]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(tree), (named_leaves(tree) | leaves).values())
 
 
-def ravel(leaves: dict[str, jax.Array], names: tuple[str, ...]) -> jax.Array:
+def ravel(leaves: dict[str, jax.Array], names: Iterable[str]) -> jax.Array:
     """The entries of the leaves `names`, in that order, as one vector."""
     return jnp.concatenate([leaves[name].ravel() for name in names])
+
+
+def unravel(x: jax.Array, shapes: Mapping[str, tuple]) -> dict[str, jax.Array]:
+    """The inverse of `ravel`, for leaves of these `shapes`."""
+    stops = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()])[:-1].tolist()
+    return {k: y.reshape(shapes[k]) for k, y in zip(shapes, jnp.split(x, stops), strict=True)}
 
 
 def is_function(mask: Any) -> bool:

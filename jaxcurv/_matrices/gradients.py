@@ -86,6 +86,11 @@ class Gradients:
         dense = [jnp.sum(x.reshape(*self.size, -1) ** 2, -1) for x in self.dense.values()]
         return total([outer.squared_norms() for outer in self.outers] + dense)
 
+    def kernel_cost(self) -> float:
+        """About how many multiplications `kernel(self)` takes."""
+        by_layers = sum(x.examples**2 * min(x.kernel_costs(x)) for x in self.outers)
+        return by_layers + math.prod(self.size) * sum(x.size for x in self.dense.values()) / 2
+
     def kernel(self, other: "Gradients") -> Array:
         """`R Sᵀ` for the rows `S` of `other`: `(n, k, m, l)`."""
         sides = [self] if other is self else [self, other]

@@ -159,13 +159,19 @@ class Outer:
 
         return map_in_pieces(one_example, self, self.passes * stack * self.rows**2)
 
+    def kernel_costs(self, other: "Outer") -> tuple[float, float]:
+        """About how many multiplications a pair of examples takes, by rows and by matrices."""
+        passes = self.passes * other.passes
+        # Besides the products, each pair of rows costs an entrywise product and a sum.
+        width = sum(x.shape[-1] * x.shape[1] * other.passes / self.passes for x in self.terms[0])
+        by_rows = self.shape[0] * self.rows * other.rows * (width + 128 * passes)
+        return by_rows, passes * math.prod(self.shape) * (0.6 if other is self else 1)
+
     def kernel(self, other: "Outer") -> Array:
         """The inner products with `other`'s gradients: `(n, k, m, l)`."""
         (stack, inputs, outputs), passes = self.shape, self.passes * other.passes
-        # Besides the products, each pair of rows costs an entrywise product and a sum.
-        width = sum(x.shape[-1] * x.shape[1] * other.passes / self.passes for x in self.terms[0])
-        by_rows = self.rows * other.rows * (width + 128 * passes)
-        if by_rows < passes * inputs * outputs * (0.6 if other is self else 1):
+        by_rows, by_matrices = self.kernel_costs(other)
+        if by_rows < by_matrices:
             numbers = stack * passes * self.rows * other.rows * other.examples
             return map_in_pieces(lambda x: x._pairwise(other), self, numbers)
 

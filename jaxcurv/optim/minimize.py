@@ -14,7 +14,7 @@ from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.problem import Problem
 from jaxcurv.optim import inputs, trust_region
-from jaxcurv.optim.natural_gradient.systems import gauss_newton
+from jaxcurv.optim.natural_gradient.parts import gauss_newton
 from jaxcurv.optim.objective import Objective
 
 __all__ = ["Minimum", "minimize"]
@@ -221,8 +221,8 @@ def _minimize(
         objective = Objective("minimize", options, whole, batch.open(), names)
         if any(mark.loss.scored for mark in objective.model.marks):
             raise ValueError("A score_function has no minimum on one batch. Use natural_gradient.")
-        loss, grads = objective.value_and_grad()
-        loss, gradient = loss.astype(dtype), flat(grads)
+        loss, gradient = objective.value_and_grad()
+        loss = loss.astype(dtype)
         # The matrix is formed in units that keep its squares within the dtype's range.
         guess = linalg.ratio(abs(gradient), jnp.sqrt(2 * abs(loss)))
         units = linalg.ratio(1, jnp.where(old.scales > 0, old.scales, guess))
@@ -238,7 +238,7 @@ def _minimize(
         return _advance(
             old._replace(loss=loss, scales=scales, finite=finite),
             model,
-            lambda x: objective.at(named(x))[0].astype(dtype),
+            lambda x: objective.at(x)[0].astype(dtype),
             eps,
         )
 

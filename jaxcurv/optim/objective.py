@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcurv._core import replicas, trees
+from jaxcurv._core import linalg, replicas, trees
+from jaxcurv._core.sharding import replicated, sharded_like
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import rows
 from jaxcurv._estimation.estimator import own_params
@@ -18,6 +19,7 @@ from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv._tracing.evaluate import Evaluator, Scope, rerun
 from jaxcurv._tracing.graph import Node, Op, downstream, has_derivative, needed, walk
 from jaxcurv._tracing.model import Model, losses_of, read_loss
+from jaxcurv._tracing.repeats import merge_repeats
 from jaxcurv._tracing.terms import Mark, Term
 from jaxcurv.optim.inputs import Named
 
@@ -98,7 +100,25 @@ class Objective:
         self.options, self.whole, self.args, self.names = options, whole, args, list(names)
         own = own_params(whole, options.axis_name)
         self.model = checked_trace(caller, options, own, args, penalties)
+        merge_repeats(self.model.program, self.model.live)
         self.values = {name: self.model.param_values[name] for name in names}
+        self.dtype = linalg.statistics_dtype(*(x.dtype for x in self.values.values()))
+
+    def ravel(self, leaves: Named) -> Array:
+        """The entries of the parameters `names` as one vector, which is not sharded."""
+        own = {name: leaves[name].astype(self.dtype) for name in self.names}
+        return replicated(lambda x: trees.ravel(x, self.names))(own)
+
+    def unravel(self, x: Array) -> Named:
+        """The inverse of `ravel`, sharded as the parameters are, and in float32 at least."""
+        shapes, values = {name: y.shape for name, y in self.values.items()}, self.values
+        found = trees.unravel(x, shapes)
+        return {
+            k: sharded_like(y, jax.typeof(values[k])).astype(
+                linalg.statistics_dtype(values[k].dtype)
+            )
+            for k, y in found.items()
+        }
 
     def _loss(self, values: Named) -> Array:
         own = own_params(self.whole, self.options.axis_name)
@@ -111,10 +131,10 @@ class Objective:
             return f
         return lambda x: derivatives.with_reverse_mode(lambda x: (f(x), None))(x)[0]
 
-    def value_and_grad(self) -> tuple[Array, Named]:
+    def value_and_grad(self) -> tuple[Array, Array]:
         """As the user would compute them, averaged over the replicas."""
-        found = jax.value_and_grad(self._reversible(rerun(self._loss)))(self.values)
-        return replicas.pmean(found, self.options.axis_name)
+        loss, grads = jax.value_and_grad(self._reversible(rerun(self._loss)))(self.values)
+        return replicas.pmean((loss, self.ravel(grads)), self.options.axis_name)
 
     def _others(self, marks: Collection[Mark]) -> list[Term]:
         """The terms, but for those of `marks`, that depend on the parameters."""
@@ -127,20 +147,22 @@ class Objective:
         others = self._others(marks)
         return self._reversible(self.model.part(others)) if others else None
 
-    def penalty_curvature(self) -> Named:
-        """The mean diagonal curvature, by parameter, of the penalties that have no rows."""
+    def penalty_curvature(self) -> Array | None:
+        """For each entry, its parameter's mean curvature in the penalties that have no rows."""
         penalties = [x for x in self._others(self.model.marks) if x.penalty]
         found = self.model.mean_curvature(penalties) if penalties else {}
-        own = {name: x for name, x in found.items() if name in self.names}
-        return replicas.pmean(own, self.options.axis_name)
+        if found.keys().isdisjoint(self.names):
+            return None
+        own = {k: jnp.full(x.shape, found.get(k, 0)) for k, x in self.values.items()}
+        return replicas.pmean(self.ravel(own), self.options.axis_name)
 
-    def at(self, values: Named) -> tuple[Array, list[Array]]:
+    def at(self, x: Array) -> tuple[Array, list[Array]]:
         """The loss at other values, of which the gradient is the true one, and each mark's outputs.
 
         So what the loss computes under `stop_gradient`, such as weights, keeps its present value.
         """
-        values = replicas.vary(values, self.options.axis_name)
-        values = {k: x.astype(self.values[k].dtype) for k, x in values.items()}
+        values = replicas.vary(self.unravel(x), self.options.axis_name)
+        values = {k: y.astype(self.values[k].dtype) for k, y in values.items()}
         if not (held := _held(self.model, self.names)):
             loss, outputs = channels_last(self.model.total_and_outputs)(values)
         else:

@@ -21,7 +21,7 @@ from jaxcurv.optim import inputs
 from jaxcurv.optim.inputs import Named
 from jaxcurv.optim.natural_gradient.local import Limits, Local
 from jaxcurv.optim.natural_gradient.steps import Bound, Either, Search, Settings
-from jaxcurv.optim.natural_gradient.systems import dot, plus, times
+from jaxcurv.optim.natural_gradient.systems import dot
 from jaxcurv.optim.objective import Objective, checked_trace
 
 __all__ = ["NaturalGradientState", "natural_gradient"]
@@ -103,26 +103,27 @@ class _Optimizer:
         with jax.default_matmul_precision("highest"):
             batch = self.options, whole, args, list(grads)
             objective = Objective("natural_gradient", *batch, self.settings.damping is None)
-        own = plus(jax.tree.map(jnp.zeros_like, grads), 1, objective.value_and_grad()[1])
+        own = objective.value_and_grad()[1]
         with jax.default_matmul_precision("highest"):
-            steps, rate, state = self._step(objective, grads, own, old)
+            steps, rate, state = self._step(objective, objective.ravel(grads), own, old)
         if isinstance(self.weight_decay, int | float) and self.weight_decay == 0:
             return steps, state
         weights, decay = trees.named_leaves(params), checks.at_step(self.weight_decay, old.count)
-        masked = {k: steps[k] for k in selection("mask", self.mask, params) if k in steps}
-        return steps | plus(masked, -rate * decay, weights), state
+        masked = (k for k in selection("mask", self.mask, params) if k in steps)
+        return steps | {k: steps[k] - rate * decay * weights[k] for k in masked}, state
 
     def _step(
-        self, objective: Objective, grads: Named, own: Named, old: NaturalGradientState
+        self, objective: Objective, grads: Array, own: Array, old: NaturalGradientState
     ) -> tuple[Named, Array, NaturalGradientState]:
         """The step, its learning rate, and the next state."""
-        last, rule = trees.named_leaves(old.momentum), self._rule(objective.model, old.count)
-        decay = objective.penalty_curvature() if self.settings.damping is None else {}
+        last = objective.ravel(trees.named_leaves(old.momentum))
+        rule = self._rule(objective.model, old.count)
+        decay = objective.penalty_curvature() if self.settings.damping is None else None
         limits = Limits(self.settings.damping, self.max_size, self.max_iterations)
-        local = Local.of(objective, grads, own, limits, not decay and not isinstance(rule, Bound))
+        measured = decay is None and not isinstance(rule, Bound)
+        local = Local.of(objective, grads, own, limits, measured)
         system, chain = local.system, local.chain
-        whitened = local.whiten(grads)
-        magnitude, length = system.magnitude(whitened), jnp.sqrt(dot(whitened, whitened))
+        magnitude, length = system.magnitude(grads), jnp.sqrt(dot(grads, grads))
         # Where there is no curvature yet, the gradient's length gives the damping a scale.
         chosen = rule.damping(old.damping, jnp.where(magnitude > 0, magnitude, length))
         info = jnp.finfo(old.damping.dtype)
@@ -135,7 +136,7 @@ class _Optimizer:
         choice = rule.choose(found, damping, old.gain, path)
         finite = jnp.isfinite(magnitude + length) & choice.finite
         good = finite & jnp.isfinite(found.size) & jnp.isfinite(choice.rate)
-        momentum = _like(old.momentum, times(choice.kept, path.direction))
+        momentum = _like(old.momentum, objective.unravel(choice.kept * path.direction))
         # A batch of padding says nothing about the damping.
         next_damping = jnp.where(length > 0, choice.damping, old.damping)
         next_damping = next_damping if self.settings.damping is None else damping
@@ -147,8 +148,7 @@ class _Optimizer:
         retried = jnp.where(finite & (self.settings.damping is None), 10 * damping, old.damping)
         skipped = old._replace(skipped=optax.safe_increment(old.skipped), damping=retried)
         rate = jnp.where(good, choice.rate, 0)
-        step = plus(times(-rate, path.direction), 1, choice.bend)
-        step = {name: jnp.where(good, x, 0) for name, x in step.items()}
+        step = objective.unravel(jnp.where(good, choice.bend - rate * path.direction, 0))
         return step, rate, trees.keep_unless(good, new, skipped)
 
     def _rule(self, model: Model, count: Array) -> Search | Bound | Either:

@@ -2,14 +2,11 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._core import linalg
-from jaxcurv._core.pieces import total
-from jaxcurv.optim.inputs import Named
-from jaxcurv.optim.natural_gradient.systems import dot, plus
+from jaxcurv.optim.natural_gradient.systems import dot, dots
 
 # Two evaluations of a gradient agree if they are within this many times their measured rounding.
 _MARGIN = 8
@@ -25,30 +22,24 @@ class Chain(NamedTuple):
     """
 
     scale: Array
-    added: Named
+    added: Array
     curvature: Array
 
     @classmethod
-    def of(cls, grads: Named, own: Named, exact: Named, params: Named) -> "Chain":
+    def of(cls, grads: Array, own: Array, exact: Array, params: Array) -> "Chain":
         """`own` is `∇loss` as the caller would compute it, and `exact` at full precision."""
 
-        def squared_distance(x: Named, c: Array | float, y: Named) -> Array:
-            return dot(apart := plus(x, -c, y), apart)
-
-        length = dot(own, own)
-        rounding = squared_distance(own, 1.0, exact) + jnp.finfo(length.dtype).eps ** 2 * length
-        scale = linalg.ratio(dot(grads, own), length)
-        same = squared_distance(grads, 1.0, own) <= _MARGIN**2 * rounding
-        scaled = (scale > 0) & (
-            squared_distance(grads, scale, own) <= (_MARGIN * scale) ** 2 * rounding
-        )
-        added = jax.tree.map(lambda x, y: jnp.where(same | scaled, 0, x - y), grads, own)
-        sizes = total(
-            jnp.sum(jnp.where(x != 0, params[k], 0).astype(x.dtype) ** 2) for k, x in added.items()
-        )
-        curvature = jnp.sqrt(linalg.ratio(dot(added, added), sizes))
+        lost, apart = own - exact, grads - own
+        length, rounding, along = dots((own, own), (lost, lost), (grads, own))
+        bound = _MARGIN**2 * (rounding + jnp.finfo(length.dtype).eps ** 2 * length)
+        scale = linalg.ratio(along, length)
+        across, reached = grads - scale * own, jnp.where(apart != 0, params, 0)
+        far, left, size = dots((apart, apart), (across, across), (reached, reached))
+        same, scaled = far <= bound, (scale > 0) & (left <= scale**2 * bound)
+        added = jnp.where(same | scaled, 0, apart)
+        curvature = jnp.where(same | scaled, 0, jnp.sqrt(linalg.ratio(far, size)))
         return cls(jnp.where(scaled & ~same, scale, 1), added, curvature)
 
-    def objective(self, loss: Array, step: Named) -> Array:
+    def objective(self, loss: Array, step: Array) -> Array:
         """That of which `grads` is the gradient, given the `loss` after a `step`."""
-        return self.scale * loss + dot(self.added, step) + self.curvature / 2 * dot(step, step)
+        return self.scale * loss + dot(self.added + self.curvature / 2 * step, step)

@@ -19,11 +19,19 @@ from jaxcurv._matrices.gradients import MAX_DENSE_ROWS
 from jaxcurv._operators.matvecs import gauss_newton_product
 from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv.optim.inputs import Named
-from jaxcurv.optim.natural_gradient import systems
 from jaxcurv.optim.natural_gradient.gradient import Chain
+from jaxcurv.optim.natural_gradient.iterative import MatrixFree
 from jaxcurv.optim.natural_gradient.metric import Metric
+from jaxcurv.optim.natural_gradient.parts import Part, are_best_packed, gauss_newton
 from jaxcurv.optim.natural_gradient.steps import Direction
-from jaxcurv.optim.natural_gradient.systems import BatchSpace, Gradient, System, dot, plus, times
+from jaxcurv.optim.natural_gradient.systems import (
+    BatchSpace,
+    Gradient,
+    ParameterSpace,
+    System,
+    dot,
+    dots,
+)
 from jaxcurv.optim.objective import Objective
 
 # The longest bend that is taken, as a share of the straight step; and that at the least damping.
@@ -40,7 +48,7 @@ class Limits(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Local:
-    """The `system` and the `gradient` are in the coordinates of the `metric`, if there is one."""
+    """The `system` is in the coordinates of the `metric`, if there is one."""
 
     objective: Objective
     sources: list[RowSource]
@@ -52,14 +60,14 @@ class Local:
 
     @classmethod
     def of(
-        cls, objective: Objective, grads: Named, own: Named, limits: Limits, measured: bool
+        cls, objective: Objective, grads: Array, own: Array, limits: Limits, measured: bool
     ) -> "Local":
         """For the gradient `grads`, which is `own` unless something was done to it.
 
         Unless it is `measured`, and the damping chosen, the metric is the plain one.
         """
         axis_name, marks = objective.options.axis_name, objective.marks
-        count, width = replicas.replica_count(axis_name), sum(x.size for x in grads.values())
+        count, width = replicas.replica_count(axis_name), grads.size
         height = count * sum(mark.examples * mark.outputs_per_example for mark in marks)
         if height < width and isinstance(limits.damping, int | float) and limits.damping == 0:
             raise ValueError(
@@ -75,7 +83,7 @@ class Local:
         )
         measured &= limits.damping is None
         holds = sum(held) <= MAX_DENSE_ROWS // 2 and (measured or not by_parameters)
-        parts = [systems.Part.of(x, axis_name) for x in sources if holds]
+        parts = [Part.of(x, axis_name) for x in sources if holds]
         by_rows = bool(parts) and height <= limits.max_size and not by_parameters
         gradient, chain = _gradient(objective, parts if by_rows else [], grads, own)
         metric, squares = None, all(mark.loss.variance for mark in marks)
@@ -86,15 +94,12 @@ class Local:
             measure = replicated(functools.partial(Metric.of, axis_name=axis_name))
             metric = measure([x.rows for x in parts], params, chain.curvature, misfit)
             parts = [x._replace(rows=replicated(Metric.rows)(metric, x.rows)) for x in parts]
-            whiten = replicated(Metric.whiten, grads)
-            gradient = gradient._replace(
-                whole=whiten(metric, gradient.whole), rest=whiten(metric, gradient.rest)
-            )
         system: System
         if by_parameters:
-            matrix = systems.gauss_newton(sources, axis_name, rows=[x.rows for x in parts])
-            system = systems.ParameterSpace(matrix, limits.damping is None, tuple(grads))
+            matrix = gauss_newton(sources, axis_name, rows=[x.rows for x in parts])
+            system = ParameterSpace(matrix, limits.damping is None)
         elif by_rows:
+            parts = list(map(replicated(Part.packed), parts)) if are_best_packed(parts) else parts
             system = replicated(lambda parts: BatchSpace.of(parts, axis_name))(parts)
         else:
             system = _matrix_free(objective, parts, metric, limits, height)
@@ -113,47 +118,43 @@ class Local:
         share = 1 - 0.8 * self.metric.strength if self.metric else 1
         return share * self.system.least_damping(magnitude)
 
-    def whiten(self, v: Named) -> Named:
+    def whiten(self, v: Array) -> Array:
         """`M^-½ v`."""
-        return replicated(Metric.whiten, v)(self.metric, v) if self.metric else v
+        return replicated(Metric.whiten)(self.metric, v) if self.metric else v
 
     def path(
-        self, last: Named, damping: Array, floored: Array, mu: Array, decay: Named
+        self, last: Array, damping: Array, floored: Array, mu: Array, decay: Array | None
     ) -> tuple["Path", Direction]:
         """That along `φ = (G + D + λM)⁻¹ (g + λμMψ)`, whose size is NaN if rounding has spoilt it.
 
         `D` is the penalties' curvature `decay`. Where only a multiple of the identity can be added,
         that is its largest entry, and the other parameters count the surplus as damping.
         """
-        system, gradient = self.system, self.gradient
-        before = replicated(Metric.colour, last)(self.metric, last) if self.metric else last
-        carried = times(mu, before)
-        if decay and isinstance(system, systems.ParameterSpace):
-            system = system.plus_diagonal(decay, last)
-        elif decay:
-            damping += jnp.stack(list(decay.values())).max().astype(damping.dtype)
-            shares = {k: (1 - x / damping).astype(last[k].dtype) for k, x in decay.items()}
-            carried = {k: shares.get(k, 1) * x for k, x in carried.items()}
+        system, (whole, scale, rest, _) = self.system, self.gradient
+        before = replicated(Metric.colour)(self.metric, last) if self.metric else last
+        carried = mu * before
+        if decay is not None and isinstance(system, ParameterSpace):
+            system = dataclasses.replace(system, matrix=system.matrix + jnp.diag(decay))
+        elif decay is not None:
+            damping += decay.max()
+            carried *= 1 - decay / damping
         system = system.damped(damping)
-        direction = system.solve(carried, gradient)
-        slope, kept = dot(gradient.whole, direction), damping * dot(carried, direction)
-        curved = dot(direction, system.multiply(direction))
-        size, by_rows = curved + damping * dot(direction, direction), isinstance(system, BatchSpace)
-        # The exact solution has `size = slope + kept`.
-        size = jnp.where(by_rows & (size > 10 * (abs(slope) + abs(kept))), jnp.nan, size)
-        last_size = dot(before, system.multiply(before)) + damping * dot(before, before)
-        flat = (not by_rows) & (2 * curved < slope)
-        found = Direction(
-            slope,
-            size,
-            dot(gradient.whole, before),
-            last_size,
-            flat,
-            self.metric.strength if self.metric else 0,
+        whitened = system.solve(carried, Gradient(self.whiten(whole), scale, self.whiten(rest)))
+        direction = self.whiten(whitened)
+        slope, last_slope, kept, length = dots(
+            (whole, direction), (whole, last), (carried, whitened), (whitened, whitened)
         )
-        direction = {name: jnp.where(jnp.isfinite(size), x, 0) for name, x in direction.items()}
+        curved = system.curvature(whitened)
+        size, by_rows = curved + damping * length, isinstance(system, BatchSpace)
+        # The exact solution has `size = slope + λ · kept`.
+        size = jnp.where(by_rows & (size > 10 * (abs(slope) + damping * abs(kept))), jnp.nan, size)
+        last_size = system.curvature(before) + damping * dot(before, before)
+        flat = (not by_rows) & (2 * curved < slope)
+        strength = self.metric.strength if self.metric else 0
+        found = Direction(slope, size, last_slope, last_size, flat, strength)
+        direction, whitened = (jnp.where(jnp.isfinite(size), x, 0) for x in (direction, whitened))
         local = dataclasses.replace(self, system=system)
-        return Path(local, self.whiten(direction), direction, last, floored), found
+        return Path(local, direction, whitened, last, floored), found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,21 +163,21 @@ class Path:
     whether the damping is the least that rounding allows."""
 
     local: Local
-    direction: Named
-    whitened: Named
-    last: Named
+    direction: Array
+    whitened: Array
+    last: Array
     floored: Array
 
-    def losses(self, full: Array, trials: Array) -> tuple[Array, Named]:
-        objective, straight = self.local.objective, times(-full, self.direction)
-        weights = {k: trees.named_leaves(objective.whole)[k] for k in self.last}
-        places = {k: jnp.finfo(x.dtype).eps * x for k, x in weights.items()}
+    def losses(self, full: Array, trials: Array) -> tuple[Array, Array]:
+        objective, straight = self.local.objective, -full * self.direction
+        given = {k: trees.named_leaves(objective.whole)[k] for k in objective.names}
+        weights = objective.ravel(given)
+        places = objective.ravel({k: jnp.finfo(x.dtype).eps * x for k, x in given.items()})
 
-        def attempt(bend: Named, trial: Array) -> tuple[Named, Array]:
+        def attempt(bend: Array, trial: Array) -> tuple[Array, Array]:
             share, back, jitter, first = trial
-            step = plus(plus(times(share, straight), back, self.last), jitter, places)
-            step = plus(step, share**2, bend)
-            loss, outputs = objective.at(jax.tree.map(jnp.add, weights, step))
+            step = share * straight + back * self.last + jitter * places + share**2 * bend
+            loss, outputs = objective.at(weights + step)
             if self.local.bends:
                 bend = lax.cond(first > 0, lambda: self._bend(full, outputs), lambda: bend)
             return bend, self.local.chain.objective(loss, step)
@@ -184,65 +185,66 @@ class Path:
         # One loop compiles the model once. Its first round goes straight, to see the path bend.
         first = [[1, 0, 0, 1]] * self.local.bends
         trials = jnp.vstack([*jnp.array(first, trials.dtype), jnp.pad(trials, [(0, 0), (0, 1)])])
-        bend, losses = lax.scan(attempt, times(0 * full, self.direction), trials)
+        bend, losses = lax.scan(attempt, 0 * straight, trials)
         return losses[len(first) :], bend
 
-    def _bend(self, full: Array, outputs: list[Array]) -> Named:
+    def _bend(self, full: Array, outputs: list[Array]) -> Array:
         """What takes the outputs after the straight step to where the linear model has them.
 
         This is geodesic acceleration (Transtrum and Sethna, 2012), with the outputs' second
         derivative from their values at the step's end.
         """
-        local, straight = self.local, times(-full, self.whitened)
-        axis_name, zeros = local.objective.options.axis_name, times(0 * full, self.whitened)
+        local, straight = self.local, -full * self.whitened
+        objective, zeros = local.objective, 0 * straight
         pairs = list(zip(local.sources, outputs, strict=True))
         changes = [x.along_seeds(y - x.passes.outputs[0]) for x, y in pairs]
         whole = zeros
         if not isinstance(local.system, BatchSpace):
             each = (_pulled_back(x, y) for x, y in zip(local.sources, changes, strict=True))
-            found = replicas.pmean(jax.tree.map(lambda *x: total(x), *each), axis_name)
-            whole = local.whiten(plus(zeros, 1, found))
+            found = total(map(objective.ravel, each))
+            whole = local.whiten(replicas.pmean(found, objective.options.axis_name))
         fitted = local.system.solve(straight, Gradient(whole, jnp.ones_like(full), zeros, changes))
-        bend = plus(straight, -1, fitted)
+        bend = straight - fitted
         # A long bend is no longer of the second order. At the least damping it is mostly along
         # directions that the batch does not determine, and harms sooner.
         most = jnp.where(self.floored, FLOORED_BEND, MOST_BEND)
-        short = dot(bend, bend) < most**2 * dot(straight, straight)
-        return local.whiten({name: jnp.where(short, x, 0) for name, x in bend.items()})
+        bent, length = dots((bend, bend), (straight, straight))
+        return local.whiten(jnp.where(bent < most**2 * length, bend, 0))
 
 
 def _pulled_back(source: RowSource, u: Array) -> Named:
     """`Rᵀu`."""
     (outputs,) = source.passes.outputs
     seed = jax.vjp(source.along_seeds, outputs.astype(u.dtype))[1](u)[0]
-    found = source.passes.pull_back([typed_like(seed, outputs)])[0]
-    return {name: found[name] for name in source.shapes}
+    return source.passes.pull_back([typed_like(seed, outputs)])[0]
 
 
 def _gradient(
-    objective: Objective, parts: list[systems.Part], grads: Named, own: Named
+    objective: Objective, parts: list[Part], grads: Array, own: Array
 ) -> tuple[Gradient, Chain]:
     """`grads`, with all that `loss_fn` gives it computed again at full precision.
 
     Given the `parts`, that of squares and scores is kept apart, as `Rᵀρ`.
     """
-    axis_name, zeros = objective.options.axis_name, jax.tree.map(jnp.zeros_like, grads)
+    axis_name, zeros = objective.options.axis_name, jnp.zeros_like(grads)
     if parts:
         others = objective.without([mark for mark in objective.marks if mark.loss.residual])
         rest = zeros
         if others:
-            rest = plus(zeros, 1, replicas.pmean(jax.grad(others)(objective.values), axis_name))
+            rest = replicas.pmean(objective.ravel(jax.grad(others)(objective.values)), axis_name)
         rows = replicated(lambda parts: BatchSpace.of(parts, axis_name, with_kernel=False))(parts)
         # Rows have no negative weights, and centred rows no mean. Then `grads` stands as it is.
         negative = sum(jnp.sum(w < 0) for w in objective.model.weights(axis_name))
         splits = rows.is_centred() & (replicas.pmean(1.0 * negative, axis_name) == 0)
-        exact = plus(rest, 1, rows.gradient(zeros))
-        exact, rest = (trees.keep_unless(splits, x, own) for x in (exact, rest))
+        exact = rest + rows.gradient().astype(rest.dtype)
+        exact, rest = (jnp.where(splits, x, own) for x in (exact, rest))
     else:
-        exact = rest = plus(zeros, 1, objective.value_and_grad()[1])
+        exact = rest = objective.value_and_grad()[1]
         splits = jnp.array(True)
-    chain = Chain.of(grads, own, exact, replicas.pmean(objective.values, axis_name))
-    whole, rest = (plus(chain.added, chain.scale, x) for x in (exact, rest))
+    chain = Chain.of(
+        grads, own, exact, replicas.pmean(objective.ravel(objective.values), axis_name)
+    )
+    whole, rest = (chain.added + chain.scale * x for x in (exact, rest))
     return Gradient(whole, chain.scale * splits, rest), chain
 
 
@@ -254,11 +256,9 @@ def _matrix_free(
         gauss_newton_product(objective.options, objective.model, objective.names, None)
     )
 
-    def product(v: Named) -> Named:
-        if metric is None:
-            return plain(v)
-        whiten = functools.partial(replicated(Metric.whiten, v), metric)
-        return whiten(plain(whiten(v)))
+    def product(v: Array) -> Array:
+        whiten = functools.partial(replicated(Metric.whiten), metric) if metric else lambda x: x
+        return whiten(objective.ravel(plain(objective.unravel(whiten(v)))))
 
     eps = max(
         float(jnp.finfo(linalg.statistics_dtype(x.dtype)).eps) for x in objective.values.values()
@@ -268,4 +268,4 @@ def _matrix_free(
     room = limits.max_size - replicas.replica_count(axis_name) * passes
     sweeps = room > 0 and all(x.loss.residual and not x.loss.centered for x in marks)
     sweep = (parts, math.ceil(height / room), axis_name) if sweeps and parts else ()
-    return systems.MatrixFree(product, eps ** (2 / 3), limits.max_iterations, *sweep)
+    return MatrixFree(product, eps ** (2 / 3), limits.max_iterations, *sweep)

@@ -173,6 +173,7 @@ class Metric:
     entries: tuple[Named, ...]
     strength: Array
     places: tuple[Place, ...] = jax.tree.static()
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = jax.tree.static()
 
     @classmethod
     def of(
@@ -208,16 +209,16 @@ class Metric:
         # With no strength, layers of about the usual size are left as they are.
         slack = math.log(SPREAD) * (np.arange(len(sizes)) < len(sizes) - len(others))
         logs -= (1 - strength) * jnp.clip(logs, *np.array([-slack, slack], logs.dtype))
-        by_block = jnp.split(jnp.where(wanted, logs, 0), np.cumsum(stacks)[:-1].tolist())
+        logs, stops = jnp.where(wanted, logs, 0), np.cumsum(stacks)[:-1].tolist()
 
         layers, entries, shapes = [], [], dict(rows[0].shapes)
-        for i, sign in enumerate((1, -1)):
-            scaled = zip(pairs, by_block, strict=True)
-            own = [(linalg.scale(a[i], jnp.exp(sign * c)), g[i]) for (a, g), c in scaled]
+        for i, scales in enumerate(jnp.exp(jnp.stack([logs, -logs]))):
+            scaled = zip(pairs, jnp.split(scales, stops), strict=True)
+            own = [(linalg.scale(a[i], c), g[i]) for (a, g), c in scaled]
             layers.append(own[: len(places)])
             rest = zip(others, own[len(places) :], strict=True)
             entries.append({name: (a * g).reshape(shapes[name]) for name, (a, g) in rest})
-        return cls(tuple(layers), tuple(entries), strength, tuple(places))
+        return cls(tuple(layers), tuple(entries), strength, tuple(places), rows[0].shapes)
 
     def _times(self, which: int, v: Named, each: Callable = lambda f: f) -> Named:
         entries = self.entries[which]
@@ -232,13 +233,17 @@ class Metric:
 
         return each(layers)(found)
 
-    def whiten(self, v: Named) -> Named:
-        """`M^-½ v`: a gradient in the new coordinates, or a step in the old ones."""
-        return self._times(0, v)
+    def _flat(self, which: int, v: Array) -> Array:
+        shapes = dict(self.shapes)
+        return trees.ravel(self._times(which, trees.unravel(v, shapes)), shapes).astype(v.dtype)
 
-    def colour(self, v: Named) -> Named:
+    def whiten(self, v: Array) -> Array:
+        """`M^-½ v`: a gradient in the new coordinates, or a step in the old ones."""
+        return self._flat(0, v)
+
+    def colour(self, v: Array) -> Array:
         """`M^½ v`: a step in the new coordinates."""
-        return self._times(1, v)
+        return self._flat(1, v)
 
     def rows(self, rows: Gradients) -> Gradients:
         """`R M^-½`. Outer products stay such, since each of their sides is whitened alone."""

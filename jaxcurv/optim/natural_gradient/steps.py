@@ -14,8 +14,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._core import checks, linalg
-from jaxcurv.optim.inputs import Named
-from jaxcurv.optim.natural_gradient.systems import times
 
 # Momentum remembers this many steps at first, and at most. A long memory slows the first steps, but
 # later it reaches the directions whose curvature is below the least damping.
@@ -65,17 +63,17 @@ class Choice(NamedTuple):
     damping: Array
     gain: Array
     finite: Array
-    bend: Named
+    bend: Array
 
 
 class Path(Protocol):
     """The batch's loss along the direction `φ`."""
 
     @property
-    def direction(self) -> Named:
+    def direction(self) -> Array:
         """`φ`."""
 
-    def losses(self, full: Array, trials: Array) -> tuple[Array, Named]:
+    def losses(self, full: Array, trials: Array) -> tuple[Array, Array]:
         """Those after each trial `(s, b, c)`, and the bend `a` of the step `-full · φ`.
 
         A trial is the step `bψ - s · full · φ + s² a`, with the parameters moved by `c` units in
@@ -128,7 +126,7 @@ class Search:
         rate = jnp.minimum(gain, 1 / (1 + count / HALF_STEPS)) if falls else gain
         full = one * share * jnp.minimum(settings.at("learning_rate", count, rate), longest)
         if settings.learning_rate is not None and settings.damping is not None:
-            return Choice(full, one, damping, gain, jnp.array(True), times(0 * one, path.direction))
+            return Choice(full, one, damping, gain, jnp.array(True), jnp.zeros_like(path.direction))
 
         shares = jnp.array(SHARES[: None if settings.learning_rate is None else 2], one.dtype)
         trials = jnp.array([(x, 0, 0) for x in shares] + [(0, full, 0), (0, 0, 1)])
@@ -149,7 +147,7 @@ class Search:
         damping = jnp.maximum(damping, (1 - found.exact) * (1 - gain) * found.slope)
         # Such steps would wander along directions that no data determine, so they only lower it.
         taken = jnp.where(hidden & found.flat & (settings.damping is None), 0, shares[best])
-        bend = times(taken**2, bend)
+        bend = taken**2 * bend
         return Choice(taken * full, taken, damping, gain, jnp.isfinite(losses[0]), bend)
 
 
@@ -182,7 +180,7 @@ class Bound:
         # A long step would follow a batch's noise far into the directions that it hardly samples.
         reach = jnp.sqrt(linalg.ratio(rate**2 * found.size, SCORE_BOUND * self.weight))
         damping = self.weight * jnp.clip(SCORE_DAMPING * reach, LEAST_SCORE_DAMPING, SCORE_DAMPING)
-        return Choice(rate, one, damping, gain, jnp.array(True), times(0 * one, path.direction))
+        return Choice(rate, one, damping, gain, jnp.array(True), jnp.zeros_like(path.direction))
 
 
 @dataclasses.dataclass(frozen=True)
