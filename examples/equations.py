@@ -214,10 +214,12 @@ class Solver:
     def steps_in(self, seconds: float, **numbers: float) -> int:
         """How many steps fit into that time."""
         self.run(0, **numbers)
-        trial = self.run(0, **numbers)
-        while trial.seconds < seconds / 5:
+        # The shortest run is mostly the measurements of the error, which every run makes.
+        trial = least = self.run(0, **numbers)
+        while trial is least or trial.seconds - least.seconds < min(seconds / 4, 4):
             trial = self.run(3 * trial.steps, **numbers)
-        return round(trial.steps * seconds / trial.seconds)
+        pace = (trial.steps - least.steps) / (trial.seconds - least.seconds)
+        return round(least.steps + pace * max(seconds - least.seconds, 0))
 
 
 def natural_gradient(loss_fn: Callable, args: tuple, steps: int) -> optax.GradientTransformation:

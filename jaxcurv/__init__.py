@@ -3,6 +3,7 @@
 import sys
 
 from jaxcurv import _released, batch_norm, gru, losses, plot, spectrum
+from jaxcurv._analysis.curves import Fit, curve_fit
 from jaxcurv._analysis.influence import TopExamples, influence, self_influence
 from jaxcurv._analysis.laplace import laplace
 from jaxcurv._analysis.posterior import Posterior
@@ -28,6 +29,7 @@ __all__ = [
     "Eigenfactors",
     "Estimate",
     "Factors",
+    "Fit",
     "Jacobian",
     "KfacState",
     "Lop",
@@ -42,6 +44,7 @@ __all__ = [
     "TopExamples",
     "accumulate_gradients",
     "batch_norm",
+    "curve_fit",
     "describe",
     "ekfac",
     "fisher",

@@ -6,14 +6,18 @@ Each function returns its `matplotlib.figure.Figure`.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxcurv._core import checks
+from jaxcurv._analysis.curves import Fit
+from jaxcurv._core import checks, trees
 from jaxcurv._matrices.base import Matrix
 from jaxcurv._matrices.factors import Factors
+from jaxcurv._tracing import derivatives
 from jaxcurv.spectrum import Density
 
-__all__ = ["factors", "matrices", "spectrum"]
+__all__ = ["factors", "fit", "matrices", "spectrum"]
 
 _MAX_PANELS = 32
 _MAX_DENSE_SIZE = 4096
@@ -50,6 +54,80 @@ def factors(factors: Factors, names: Sequence[str] | None = None) -> Any:
             ax.xaxis.get_major_locator().set_params(integer=True)
             ax.set_title(f"{name}\n{title}", fontsize="medium", parse_math=False)
     return figure
+
+
+def fit(fit: Fit) -> Any:
+    """Draws a `curve_fit`'s data, its curve with a band of one error, and the residuals below.
+
+    Each array of a global fit gets a column, and so does each part of a complex one. Where `x` is
+    not one number for each point, the points are drawn in their order.
+    """
+    if not isinstance(fit, Fit) or np.ndim(fit.chi_square):
+        raise TypeError("fit is not one Fit. Pass what curve_fit returns, outside of vmap.")
+    origin: Any = fit._origin
+    model, x, y, sigma = origin.given.open()
+    at_points = fit.propagate(
+        lambda params: model(
+            params, jax.tree.map(lambda z: jnp.asarray(z) if trees.is_array(z) else z, x)
+        )
+    )
+    smooth = _on_a_grid(fit, model, x, y)
+    scale, panels = float(origin.spread.scale), []
+    named = trees.named_leaves(y) if not trees.is_array(y) else {"": y}
+    for i, (name, measured) in enumerate(named.items()):
+        own, error, deviation = (
+            np.broadcast_to(jax.tree.leaves(tree)[i], measured.shape).ravel()
+            for tree in (*at_points, sigma)
+        )
+        places = x if trees.is_array(x) else trees.named_leaves(x).get(name)
+        along = np.shape(places) == measured.shape and np.isrealobj(places)
+        places = np.ravel(places) if along else np.arange(measured.size)
+        deviation = np.sqrt(own) if origin.loss.kind == "poisson" else scale * deviation
+        curve = smooth or tuple(z[np.argsort(places)] for z in (places, own, error))
+        for part in (np.real, np.imag)[: 1 + np.iscomplexobj(measured)]:
+            title = f"{name} {part.__name__ * np.iscomplexobj(measured)}".strip()
+            points = places, part(np.ravel(measured)), deviation, part(own)
+            panels.append(
+                (title, "x" if along else "point", points, (curve[0], *map(part, curve[1:])))
+            )
+    if len(panels) > _MAX_PANELS:
+        raise ValueError(f"y has {len(panels)} arrays, and at most {_MAX_PANELS} are drawn.")
+    size = (6 if len(panels) == 1 else 4.5 * len(panels), 4.5)
+    figure, axes = _subplots(2, len(panels), size, sharex="col", height_ratios=(3, 1))
+    for (above, below), (title, label, points, (grid, line, band)) in zip(
+        axes.T, panels, strict=True
+    ):
+        places, measured, deviation, own = points
+        above.errorbar(places, measured, deviation, fmt=".", elinewidth=0.6, label="data")
+        above.plot(grid, line, color="C1", zorder=3, label="fit")
+        above.fill_between(grid, line - band, line + band, color="C1", alpha=0.3, label="± 1 error")
+        above.set_title(title, parse_math=False)
+        above.set(ylabel="y")
+        above.legend()
+        below.axhline(0, color="C1")
+        below.plot(places, (measured - own) / np.where(deviation > 0, deviation, np.nan), ".")
+        below.set(xlabel=label, ylabel="residual / σ")
+    return figure
+
+
+def _on_a_grid(fit: Fit, model: Any, x: Any, y: Any) -> tuple | None:
+    """The curve and its error between the points, if the model treats each point by itself."""
+    if not (trees.is_array(x) and trees.is_array(y) and trees.is_inexact(x)) or y.ndim != 1:
+        return None
+    if x.shape != y.shape or np.iscomplexobj(x):
+        return None
+    x = np.asarray(x)
+    grid, order = np.unique(
+        np.r_[x, np.linspace(np.nanmin(x), np.nanmax(x), 400)], return_inverse=True
+    )
+    if not derivatives.works(lambda: model(fit.params, jnp.asarray(grid)) + grid):
+        return None
+    line, band = (
+        np.broadcast_to(z, grid.shape) for z in fit.propagate(lambda p: model(p, jnp.asarray(grid)))
+    )
+    own = np.asarray(model(fit.params, jnp.asarray(x)))
+    same = np.allclose(line[order[: len(x)]], own, 1e-3, 1e-3 * np.nanmax(abs(own)), equal_nan=True)
+    return (grid, line, band) if same else None
 
 
 def matrices(matrices: Mapping[str, Matrix], *, max_size: int = _MAX_DENSE_SIZE) -> Any:
@@ -111,9 +189,13 @@ def spectrum(densities: Mapping[str, Density], *, width: float = 0.01, ax: Any =
     return ax.figure
 
 
-def _subplots(rows: int, columns: int, figsize: tuple[float, float]) -> tuple[Any, Any]:
+def _subplots(
+    rows: int, columns: int, figsize: tuple[float, float], **options: Any
+) -> tuple[Any, Any]:
     pyplot = checks.optional("matplotlib.pyplot", "plot", "jaxcurv.plot")
-    return pyplot.subplots(rows, columns, figsize=figsize, squeeze=False, layout="constrained")
+    return pyplot.subplots(
+        rows, columns, figsize=figsize, squeeze=False, layout="constrained", **options
+    )
 
 
 def _named(values: Any, what: str, kind: type) -> dict[str, Any]:

@@ -13,7 +13,7 @@ PACKAGE = pathlib.Path(jaxcurv.__file__).parent
 # A module imports only from those before it.
 ORDER = """
 _core _tracing _matrices gru batch_norm _layers losses _estimation _operators optim
-spectrum plot _analysis _released __init__
+spectrum _analysis plot _released __init__
 """
 
 

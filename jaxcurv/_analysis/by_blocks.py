@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._analysis import accuracy
-from jaxcurv._analysis.fitting import Fit, Fitting
+from jaxcurv._analysis.fitting import Fitted, Fitting
 from jaxcurv._core import kernels, linalg, trees
 from jaxcurv._core.pieces import total
 from jaxcurv._core.trees import Bundle
@@ -19,20 +19,20 @@ from jaxcurv._matrices.blocks import Diagonal, Eigen, Kronecker
 from jaxcurv._matrices.factors import Eigenfactors, Factors
 
 
-def kfac(fitting: Fitting) -> Fit:
+def kfac(fitting: Fitting) -> Fitted:
     """Two Kronecker factors for each layer."""
     matrix, rounding = _decomposed(_pooled(fitting))
-    return Fit(_constrained(matrix, fitting), rounding, functools.partial(_shares, matrix, {}))
+    return Fitted(_constrained(matrix, fitting), rounding, functools.partial(_shares, matrix, {}))
 
 
-def ekfac(fitting: Fitting, **options: Any) -> Fit:
+def ekfac(fitting: Fitting, **options: Any) -> Fitted:
     """Their eigenvectors, with eigenvalues that are sums of squares, and so accurate."""
     fitting = fitting.having(**options)
     matrix = _along(_pooled(fitting).eigh(), fitting)
-    return Fit(_constrained(matrix, fitting), 0.0, functools.partial(_shares, matrix, options))
+    return Fitted(_constrained(matrix, fitting), 0.0, functools.partial(_shares, matrix, options))
 
 
-def diagonal(fitting: Fitting) -> Fit:
+def diagonal(fitting: Fitting) -> Fitted:
     """EKFAC's eigenvalues along the axes themselves are the diagonal."""
     return ekfac(fitting, max_factor_size=1, block_size=None, strict=False, sharing="expand")
 
@@ -98,7 +98,7 @@ def _pooled(fitting: Fitting) -> Factors:
         return factors
     if not jax.eval_shape(Factors.eigh, factors)._is_like(previous):
         raise ValueError(
-            "previous has other blocks than this fit, so they do not add. Fit both with the same "
+            "previous has other blocks than this fit, so they do not add. Fitted both with the same "
             'curvature and options, or pass curvature="full" or "low_rank" here.'
         )
     return _pool(factors, previous, fitting.ratio)

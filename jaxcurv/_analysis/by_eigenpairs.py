@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._analysis import accuracy
-from jaxcurv._analysis.fitting import Fit, Fitting
+from jaxcurv._analysis.fitting import Fitted, Fitting
 from jaxcurv._analysis.likelihood import Likelihood
 from jaxcurv._core import checks, kernels, linalg, trees
 from jaxcurv._core.trees import Bundle
@@ -24,17 +24,17 @@ _POWER_STEPS = 4
 _times = functools.partial(linalg.einsum, "ij,jk->ik")
 
 
-def full(fitting: Fitting) -> Fit:
+def full(fitting: Fitting) -> Fitted:
     """The whole matrix."""
     return _leading(fitting, 0)
 
 
-def low_rank(fitting: Fitting) -> Fit:
+def low_rank(fitting: Fitting) -> Fitted:
     """Its leading `rank` eigenpairs, by subspace iteration."""
     return _leading(fitting, checks.positive_integer("rank", fitting.rank))
 
 
-def _leading(fitting: Fitting, rank: int) -> Fit:
+def _leading(fitting: Fitting, rank: int) -> Fitted:
     space, names, max_size = fitting.problem.space, fitting.problem.names, fitting.max_size
     size = space.size_of(names)
     # Spare vectors make the wanted ones converge sooner.
@@ -66,7 +66,9 @@ def _leading(fitting: Fitting, rank: int) -> Fit:
         lost = jnp.finfo(values.dtype).eps / 4 / accuracy.TOLERANCE * values[0]
         values, vectors, rounding = values[:rank], vectors[:rank], jnp.maximum(rounding, lost)
     parts = {k: x.reshape(len(x), -1) for k, x in space.split(vectors, names).items()}
-    return Fit(LowRank(parts, values, space), rounding, functools.partial(_shares, values, vectors))
+    return Fitted(
+        LowRank(parts, values, space), rounding, functools.partial(_shares, values, vectors)
+    )
 
 
 def _all_products(fitting: Fitting, rows: Array | None) -> Array:

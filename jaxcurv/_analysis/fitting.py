@@ -13,7 +13,7 @@ from jaxcurv._estimation.problem import Problem
 from jaxcurv._matrices.base import Solvable
 
 
-class Fit(NamedTuple):
+class Fitted(NamedTuple):
     """The curvature, and the least prior at which its inverse is accurate.
 
     `split(fittings)` gives the shares of it that the parts with these fittings have.

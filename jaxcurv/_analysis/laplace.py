@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxcurv._analysis import by_blocks, by_eigenpairs, links
-from jaxcurv._analysis.fitting import Fit, Fitting
+from jaxcurv._analysis.fitting import Fitted, Fitting
 from jaxcurv._analysis.likelihood import Likelihood, parts_of
 from jaxcurv._analysis.noises import Parts
 from jaxcurv._analysis.posterior import Posterior
@@ -26,7 +26,7 @@ from jaxcurv._tracing.model import losses_of
 from jaxcurv._tracing.term_counts import counted_terms
 
 # Each curvature's fit, and whether it takes a backward pass for each output of an example.
-CURVATURES: dict[str, tuple[Callable[[Fitting], Fit], bool]] = {
+CURVATURES: dict[str, tuple[Callable[[Fitting], Fitted], bool]] = {
     "kfac": (by_blocks.kfac, True),
     "ekfac": (by_blocks.ekfac, True),
     "diagonal": (by_blocks.diagonal, True),
@@ -153,8 +153,8 @@ def laplace(
 
 
 def _fitted(
-    fit: Callable[[Fitting], Fit], fitting: Fitting, parts: Parts, previous: Posterior | None
-) -> tuple[Fit, Parts]:
+    fit: Callable[[Fitting], Fitted], fitting: Fitting, parts: Parts, previous: Posterior | None
+) -> tuple[Fitted, Parts]:
     """The curvature, and the `parts` with their shares of it; both with those of `previous`."""
     count = parts.counts.sum()
     if previous is not None:

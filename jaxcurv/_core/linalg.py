@@ -147,6 +147,13 @@ def ratio(x: ArrayLike, y: Array, otherwise: ArrayLike = 0.0) -> Array:
     return jnp.where(y > 0, x / jnp.where(y > 0, y, 1), otherwise)
 
 
+def norm(x: Array, axis: int) -> Array:
+    """The lengths along `axis`, even where their squares are out of range."""
+    largest = lax.stop_gradient(abs(x).max(axis, keepdims=True))
+    squares = jnp.sum((x / jnp.where(largest > 0, largest, 1)) ** 2, axis)
+    return largest.squeeze(axis) * jnp.sqrt(jnp.where(squares == 0, 1, squares))
+
+
 def sandwich(left: Array, x: Array, right: Array, transpose: bool = False) -> Array:
     """`L X Rᵀ` for each matrix `X` of the stack, or `Lᵀ X R`."""
     if left.ndim == 2:

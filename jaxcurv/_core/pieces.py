@@ -30,14 +30,16 @@ def map_alone(f: Callable, xs: Any, numbers: int) -> Any:
     return map_in_pieces(lambda x: f(jax.tree.map(lambda y: y[None], x)), xs, numbers)
 
 
-def sum_in_pieces(f: Callable[[Any, int], Array], count: int, numbers: int) -> Array:
+def sum_in_pieces(
+    f: Callable[[Any, int], Array], count: int, numbers: int, add: Callable = jnp.add
+) -> Array:
     """The sum of `f(start, size)` over pieces of `count` items, which hold `numbers` each."""
     size = min(max(PIECE // numbers, 1), count)
     first = count % size or size
     if first == count:
         return f(0, count)
     starts = jnp.arange(first, count, size, dtype=jnp.int32)
-    return lax.scan(lambda x, start: (x + f(start, size), None), f(0, first), starts)[0]
+    return lax.scan(lambda x, start: (add(x, f(start, size)), None), f(0, first), starts)[0]
 
 
 def total(parts: Iterable[Array]) -> Array:

@@ -71,6 +71,13 @@ def is_inexact(leaf: Any) -> bool:
     return isinstance(leaf, float | complex)
 
 
+def leaves_like(like: PyTree, tree: PyTree) -> list:
+    """What `tree` holds where `like` has its leaves, be that `None` or a list."""
+    found: list = []
+    jax.tree.map(lambda _, x: found.append(x), like, tree)
+    return found
+
+
 def with_leaves(tree: PyTree, leaves: dict[str, Any]) -> PyTree:
     """`tree`, with `leaves` in place of those of their names."""
     return jax.tree.unflatten(jax.tree.structure(tree), (named_leaves(tree) | leaves).values())

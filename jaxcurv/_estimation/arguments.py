@@ -46,13 +46,32 @@ def check_integers(batch: Bundle) -> None:
                 )
 
 
-def one_batch(f: Callable, params: PyTree, args: tuple, name: str = "batches") -> tuple:
+def check_resolution(what: str, data: PyTree) -> None:
+    """Refuses NumPy's float64 where JAX's float32 would lose how its entries differ."""
+    for x in jax.tree.leaves(data):
+        if not isinstance(x, np.ndarray) or x.dtype != float or not (x := x[np.isfinite(x)]).size:
+            continue
+        with np.errstate(over="ignore"):
+            kept = x.astype(jax.dtypes.canonicalize_dtype(float))
+        lost = abs(np.where(abs(kept) < np.finfo(kept.dtype).tiny, 0, kept) - x).max()
+        # Entries that differ by float64's own rounding are meant to be equal.
+        if 1e-12 * abs(x).max() < np.ptp(x) < lost / max(1e-3, 0.1 / x.size):
+            raise ValueError(
+                f"{what}: the numbers from {x.min():.12g} to {x.max():.12g} change by up to "
+                f"{lost:.2g} in JAX's float32. Subtract an offset or change the unit, or call "
+                'jax.config.update("jax_enable_x64", True).'
+            )
+
+
+def one_batch(
+    f: Callable, params: PyTree, args: tuple, name: str = "batches", spread: bool = True
+) -> tuple:
     """The first reading of `args` on which `f` can be traced, where there are several.
 
     A list of numbers or a table is an array, or else stays as it is. A lone tuple or list is one
-    argument, or else all of them.
+    argument, or else all of them if it may be `spread`.
     """
-    lone = args[0] if len(args) == 1 else None
+    lone = args[0] if len(args) == 1 and spread else None
     readings = [as_batch(args), as_batch(args, lists=False), args] if has_foreign(args) else [args]
     tuples = type(lone) is list and tuple in map(type, lone)
     readings += [as_batch(tuple(lone))] if type(lone) in (tuple, list) and not tuples else []  # type: ignore[arg-type]

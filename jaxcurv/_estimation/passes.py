@@ -80,7 +80,7 @@ class Passes:
 
         self.weights = [checkpoint_name(w, WEIGHTS) for w in model.weights(axis_name)]
         self.outputs, self._pullback, self.targets = jax.vjp(
-            forward, model.param_values, self.tapped.sinks(axis_name), has_aux=True
+            forward, model.param_values, model.own(self.tapped.sinks(axis_name)), has_aux=True
         )
         if has_custom_vjp(model.program.ops):
             # A backward rule may record its cotangents in a mutable array of the user's.

@@ -162,6 +162,14 @@ class RowSource:
         x = jnp.moveaxis(modes.weigh(self.root_weight, x), self.mark.example_axis or 0, 0)
         return x.reshape(self.mark.examples, -1)
 
+    def residuals(self) -> Array:
+        """The `ρ` for which the loss's gradient is `Rᵀρ`; zeros for a loss that has none."""
+        (outputs,), (targets,) = self.passes.outputs, self.passes.targets
+        residual = self.mark.loss.residual or (lambda x, *_: jnp.zeros_like(x))
+        return self.by_example(
+            residual(outputs, *targets).astype(linalg.statistics_dtype(outputs.dtype))
+        )
+
     def rows(self, which: Array | None = None) -> Gradients:
         """The rows of the passes numbered `which`, by default all."""
         which = jnp.arange(self.count, dtype=jnp.int32) if which is None else which

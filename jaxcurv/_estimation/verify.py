@@ -109,7 +109,8 @@ def _terms(model: Model, options: Options) -> Iterator[tuple]:
 def _comparisons(options: Options, plan: Plan, params: PyTree, args: tuple) -> Iterator[tuple]:
     """What is compared, the gradients found and expected, and the sizes of their terms."""
     model, total = plan.model, rerun(lambda x: options.total(trees.with_leaves(params, x), args)[0])
-    yield _GRAPH, jax.grad(model.total)(model.param_values), jax.grad(total)(model.param_values), {}
+    graph = jax.grad(lambda x: model.total(x)[0])
+    yield _GRAPH, graph(model.param_values), jax.grad(total)(model.param_values), {}
     passes = Passes(options, plan, None, by_example=True)
     outputs, plain = jax.vjp(lambda x: model.outputs(x)[0], model.param_values)
 

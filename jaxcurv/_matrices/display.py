@@ -28,7 +28,7 @@ class Table:
         return "\n".join([*_lines(self.rows), self.caption, *filter(None, [self.note]), *terms])
 
     def _repr_html_(self) -> str:
-        note = f"<p>{html.escape(self.note)}</p>" if self.note else ""
+        note = "".join(f"<p>{html.escape(line)}</p>" for line in self.note.splitlines())
         terms = _html("The loss's terms", self.terms) if self.terms else ""
         return _html(self.caption, self.rows) + note + terms
 

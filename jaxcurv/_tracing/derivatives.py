@@ -5,6 +5,7 @@ first, if the backward rule can be differentiated. Otherwise the Jacobian is bui
 that there is, in pieces.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
 from jaxcurv._core import compat, linalg
@@ -140,8 +142,7 @@ def _along_jvp(primals: tuple, tangents: tuple) -> tuple:
 
 def differentiable(f: Callable, x: PyTree) -> Callable:
     """`f`, which gives a value and an aside, with a reverse mode in any case."""
-    loops = has_loop(build(jax.make_jaxpr(f)(x)).ops)
-    return with_reverse_mode(f) if loops and is_forward_only(lambda x: f(x)[0], x) else f
+    return with_reverse_mode(f) if _lacks_reverse_mode(lambda x: f(x)[0], x) else f
 
 
 def transposed(pull: Callable, y: PyTree) -> Callable | None:
@@ -177,3 +178,37 @@ def linearize(f: Callable, x: PyTree) -> Linearized:
 
     rows = _dense(pull, y, x, too_large)
     return Linearized(y, aside, lambda v: _times(rows, v, y), lambda u: _times(rows.T, u, x))
+
+
+def _lacks_reverse_mode(f: Callable, x: PyTree) -> bool:
+    return has_loop(build(jax.make_jaxpr(f)(x)).ops) and is_forward_only(f, x)
+
+
+def value_and_grad(f: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
+    """By whichever mode `f` has, in a way that can be differentiated again."""
+    return (f(x), jax.jacfwd(f)(x)) if _lacks_reverse_mode(f, x) else jax.value_and_grad(f)(x)
+
+
+def instantiated(tangent: Any) -> Array:
+    """A custom rule's `tangent` as an array."""
+    return jnp.zeros(tangent.shape, tangent.dtype) if isinstance(tangent, SymbolicZero) else tangent
+
+
+def pushforward(f: Callable, primals: tuple, first: PyTree) -> Callable:
+    """The tangent of `f(*primals)`, as a function of theirs. `first` is that of the first primal,
+    whose leaves are constants where it has a symbolic zero."""
+    moves = [not isinstance(x, SymbolicZero) for x in jax.tree.leaves(first)]
+    leaves, structure = jax.tree.flatten(primals[0])
+
+    def moving(tree: PyTree) -> list:
+        return list(itertools.compress(jax.tree.leaves(tree), moves))
+
+    def of_moving(x: tuple) -> tuple:
+        own = iter(x[0])
+        whole = jax.tree.unflatten(
+            structure, [next(own) if m else y for m, y in zip(moves, leaves, strict=True)]
+        )
+        return f(whole, *x[1:]), None
+
+    push = linearize(of_moving, (moving(primals[0]), *primals[1:])).push
+    return lambda first, *others: push((moving(first), *others))

@@ -55,6 +55,16 @@ class Model:
     def param_values(self) -> dict[str, Array]:
         return {name: jnp.asarray(self.values[node]) for name, node in self.params.items()}
 
+    def own(self, zeros: PyTree) -> PyTree:
+        """`zeros`, which in `shard_map` differ between the devices wherever the parameters do.
+
+        Their cotangents would otherwise be summed over the devices.
+        """
+        if not jax.sharding.get_abstract_mesh().manual_axes:
+            return zeros
+        first = next(iter(self.param_values.values()))
+        return jax.tree.map(lambda x: x + jnp.zeros_like(first, x.dtype, shape=()), zeros)
+
     def _scope(self) -> dict:
         """The inputs, and copies of the user's mutable arrays."""
         return self.values | private_copies(self.program)
@@ -116,16 +126,8 @@ class Model:
 
     def total(
         self, params: Mapping[str, Array], kind: Callable[[set], Evaluator] = Evaluator
-    ) -> Array:
-        """The loss at `params`, by an evaluator of this `kind`."""
-        scope = self._scope() | {self.params[name]: x for name, x in params.items()}
-        (total,) = self.program.outputs
-        return read(kind(needed([total, *writes(self.program)])).run(self.program, scope), total)
-
-    def total_and_outputs(
-        self, params: Mapping[str, Array], kind: Callable[[set], Evaluator] = Evaluator
     ) -> tuple[Array, list[Array]]:
-        """`total`, and each mark's outputs from the same pass."""
+        """The loss at `params` and each mark's outputs, by an evaluator of this `kind`."""
         scope = self._scope() | {self.params[name]: x for name, x in params.items()}
         kind(needed(self.program.outputs) | self.live).run(self.program, scope)
         outputs = [jnp.asarray(scope[mark.emit.outputs[0]][0]) for mark in self.marks]
@@ -139,11 +141,11 @@ class Model:
         """A function of the parameters that has the derivatives of `terms` in the total."""
         cut = {site.op for x in self.terms if x not in terms for site in x.sites}
         if any(x.scale is None for x in terms):
-            return functools.partial(self.total, kind=lambda live: _Without(live, cut))
+            return lambda x: self.only([]).total(x, lambda live: _Without(live, cut))[0]
         # The total is linear in these terms, so the others need not be computed.
         live = needed([*self.program.outputs, *writes(self.program)], lambda x: x.op not in cut)
         live |= {op for op in cut if op.outputs[0] in live}
-        return functools.partial(self.total, kind=lambda _: _Without(live, cut))
+        return lambda x: self.only([]).total(x, lambda _: _Without(live, cut))[0]
 
     def diagonal(self, terms: Collection[Term], probes: int = 1) -> dict[str, Array]:
         """That of the Hessian of `terms`, from products with random signs (Hutchinson, 1989).
@@ -210,7 +212,7 @@ class Model:
             return read(evaluator.run(Program([], every[cut:], []), scope), total)
 
         sinks = [replicas.zeros(axis_name, lengths(op.scans), op.outputs[0].aval) for op in ops]
-        return dict(zip(sites, jax.grad(evaluate)(sinks), strict=True))
+        return dict(zip(sites, jax.grad(evaluate)(self.own(sinks)), strict=True))
 
 
 def _combined(term: Term, slopes: dict[Site, Array], factor: Callable[[Site], float]) -> Array:

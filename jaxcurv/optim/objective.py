@@ -103,22 +103,21 @@ class Objective:
         merge_repeats(self.model.program, self.model.live)
         self.values = {name: self.model.param_values[name] for name in names}
         self.dtype = linalg.statistics_dtype(*(x.dtype for x in self.values.values()))
+        self.eps = max(float(jnp.finfo(x.dtype).eps) for x in self.values.values())
+        self.held = _held(self.model, self.names)
 
     def ravel(self, leaves: Named) -> Array:
         """The entries of the parameters `names` as one vector, which is not sharded."""
         own = {name: leaves[name].astype(self.dtype) for name in self.names}
         return replicated(lambda x: trees.ravel(x, self.names))(own)
 
-    def unravel(self, x: Array) -> Named:
-        """The inverse of `ravel`, sharded as the parameters are, and in float32 at least."""
-        shapes, values = {name: y.shape for name, y in self.values.items()}, self.values
-        found = trees.unravel(x, shapes)
-        return {
-            k: sharded_like(y, jax.typeof(values[k])).astype(
-                linalg.statistics_dtype(values[k].dtype)
-            )
-            for k, y in found.items()
-        }
+    def unravel(self, x: Array, exactly: bool = False) -> Named:
+        """The inverse of `ravel`. Its dtypes are the parameters' `exactly`, or float32 at least."""
+        found = trees.unravel(x, {name: y.shape for name, y in self.values.items()})
+        for name, y in self.values.items():
+            dtype = y.dtype if exactly else linalg.statistics_dtype(y.dtype)
+            found[name] = sharded_like(found[name].astype(dtype), jax.typeof(y))
+        return found
 
     def _loss(self, values: Named) -> Array:
         own = own_params(self.whole, self.options.axis_name)
@@ -147,6 +146,34 @@ class Objective:
         others = self._others(marks)
         return self._reversible(self.model.part(others)) if others else None
 
+    @property
+    def height(self) -> int:
+        """The number of this replica's rows."""
+        return sum(mark.examples * mark.outputs_per_example for mark in self.marks)
+
+    def _has_fixed_weights(self) -> bool:
+        return all((mark.term.scale or 0) > 0 for mark in self.marks)
+
+    @property
+    def is_least_squares(self) -> bool:
+        """Whether the loss is proved to be `‖ρ‖² / 2` and a constant."""
+        squares = all(mark.loss.variance for mark in self.marks) and self._has_fixed_weights()
+        return squares and not self.held and not self._others(self.marks)
+
+    def beside_residuals(self) -> tuple[Array | None, Array | bool]:
+        """The gradient less `Rᵀρ`, unless they are equal; and whether it does split so.
+
+        Rows have no negative weights. With such weights, this is the whole gradient.
+        """
+        others, rest = self.without([mark for mark in self.marks if mark.loss.residual]), None
+        if others:
+            rest = replicas.pmean(self.ravel(jax.grad(others)(self.values)), self.options.axis_name)
+        if self._has_fixed_weights():
+            return rest, True
+        negative = sum(jnp.sum(w < 0) for w in self.model.weights(self.options.axis_name))
+        splits = replicas.pmean(1.0 * negative, self.options.axis_name) == 0
+        return jnp.where(splits, 0 if rest is None else rest, self.value_and_grad()[1]), splits
+
     def penalty_curvature(self) -> Array | None:
         """For each entry, its parameter's mean curvature in the penalties that have no rows."""
         penalties = [x for x in self._others(self.model.marks) if x.penalty]
@@ -161,14 +188,13 @@ class Objective:
 
         So what the loss computes under `stop_gradient`, such as weights, keeps its present value.
         """
-        values = replicas.vary(self.unravel(x), self.options.axis_name)
-        values = {k: y.astype(self.values[k].dtype) for k, y in values.items()}
-        if not (held := _held(self.model, self.names)):
-            loss, outputs = channels_last(self.model.total_and_outputs)(values)
+        values = replicas.vary(self.unravel(x, exactly=True), self.options.axis_name)
+        if not self.held:
+            loss, outputs = channels_last(self.model.total)(values)
         else:
             pair = jax.tree.map(lambda *x: jnp.stack(x), self.values, values)
-            kind = functools.partial(_Holding, held)
-            both = functools.partial(self.model.total_and_outputs, kind=kind)
+            kind = functools.partial(_Holding, self.held)
+            both = functools.partial(self.model.total, kind=kind)
             loss, outputs = jax.tree.map(lambda x: x[1], jax.vmap(both, axis_name=_PAIR)(pair))
         return replicas.pmean(loss, self.options.axis_name), outputs
 

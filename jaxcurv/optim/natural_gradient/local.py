@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcurv._core import linalg, replicas, trees
+from jaxcurv._core import replicas, trees
 from jaxcurv._core.pieces import total
 from jaxcurv._core.sharding import replicated, typed_like
 from jaxcurv._estimation import modes
@@ -68,7 +68,7 @@ class Local:
         """
         axis_name, marks = objective.options.axis_name, objective.marks
         count, width = replicas.replica_count(axis_name), grads.size
-        height = count * sum(mark.examples * mark.outputs_per_example for mark in marks)
+        height = count * objective.height
         if height < width and isinstance(limits.damping, int | float) and limits.damping == 0:
             raise ValueError(
                 f"damping=0, but {height:,} outputs cannot determine {width:,} parameters, so the "
@@ -96,7 +96,7 @@ class Local:
             parts = [x._replace(rows=replicated(Metric.rows)(metric, x.rows)) for x in parts]
         system: System
         if by_parameters:
-            matrix = gauss_newton(sources, axis_name, rows=[x.rows for x in parts])
+            matrix = gauss_newton(sources, [x.rows for x in parts], axis_name)
             system = ParameterSpace(matrix, limits.damping is None)
         elif by_rows:
             parts = list(map(replicated(Part.packed), parts)) if are_best_packed(parts) else parts
@@ -228,14 +228,11 @@ def _gradient(
     """
     axis_name, zeros = objective.options.axis_name, jnp.zeros_like(grads)
     if parts:
-        others = objective.without([mark for mark in objective.marks if mark.loss.residual])
-        rest = zeros
-        if others:
-            rest = replicas.pmean(objective.ravel(jax.grad(others)(objective.values)), axis_name)
+        others, splits = objective.beside_residuals()
+        rest = zeros if others is None else others
         rows = replicated(lambda parts: BatchSpace.of(parts, axis_name, with_kernel=False))(parts)
-        # Rows have no negative weights, and centred rows no mean. Then `grads` stands as it is.
-        negative = sum(jnp.sum(w < 0) for w in objective.model.weights(axis_name))
-        splits = rows.is_centred() & (replicas.pmean(1.0 * negative, axis_name) == 0)
+        # Centred rows have no mean. If the residuals have one, `grads` stands as it is.
+        splits = rows.is_centred() & splits
         exact = rest + rows.gradient().astype(rest.dtype)
         exact, rest = (jnp.where(splits, x, own) for x in (exact, rest))
     else:
@@ -260,9 +257,7 @@ def _matrix_free(
         whiten = functools.partial(replicated(Metric.whiten), metric) if metric else lambda x: x
         return whiten(objective.ravel(plain(objective.unravel(whiten(v)))))
 
-    eps = max(
-        float(jnp.finfo(linalg.statistics_dtype(x.dtype)).eps) for x in objective.values.values()
-    )
+    eps = min(objective.eps, float(jnp.finfo(jnp.float32).eps))
     # A block has up to one example more than its share of each loss.
     passes = sum(mark.outputs_per_example for mark in marks)
     room = limits.max_size - replicas.replica_count(axis_name) * passes

@@ -2,17 +2,18 @@
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcurv._core import kernels, linalg, replicas, trees
-from jaxcurv._core.pieces import PIECE, sum_in_pieces, total
+from jaxcurv._core.pieces import PIECE, total
 from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.sharding import replicated
 from jaxcurv._estimation import modes
+from jaxcurv._estimation.row_pieces import sum_over_rows
 from jaxcurv._estimation.rows import RowSource
 from jaxcurv._matrices import outer
 from jaxcurv._matrices.gradients import Gradients
@@ -36,13 +37,12 @@ class Part(NamedTuple):
 
     @classmethod
     def of(cls, source: RowSource, axis_name: AxisName) -> "Part":
-        rows, (outputs,), (targets,) = source.rows(), source.passes.outputs, source.passes.targets
-        residual = source.mark.loss.residual or (lambda x, *_: jnp.zeros_like(x))
-        residuals = source.by_example(residual(outputs, *targets).astype(rows.dtype))
-        # XLA would compute them again for each entry of the rows that they multiply.
-        residuals = kernels.once(residuals)
+        # XLA would compute the residuals again for each entry of the rows that they multiply.
+        rows, residuals = source.rows(), kernels.once(source.residuals())
         means = [source.by_example(x) for x in _means(source, axis_name)]
-        return cls(rows, jnp.array(means, rows.dtype).reshape(-1, *rows.size), residuals)
+        return cls(
+            rows, jnp.array(means, rows.dtype).reshape(-1, *rows.size), residuals.astype(rows.dtype)
+        )
 
     def block(self, index: Array, count: int) -> "Part":
         """Every `count`-th example from `index` on, with zeros past the last."""
@@ -89,50 +89,21 @@ def are_best_packed(parts: list[Part]) -> bool:
     return height * width <= 4 * PIECE and height**2 * width / 2 <= 2 * by_layers + _QUICK
 
 
-def gauss_newton(
-    sources: list[RowSource],
-    axis_name: AxisName,
-    units: Array | None = None,
-    rows: list[Gradients] | None = None,
-) -> Array:
-    """`RᵀR`, with the columns of `R` multiplied by `units`, from a piece of the rows at a time.
-
-    `rows` stand for those of the sources.
-    """
-    pairs = itertools.zip_longest(sources, rows or [])
-    return replicas.pmean(total(_gram(x, axis_name, units, y) for x, y in pairs), axis_name)
+def gauss_newton(sources: list[RowSource], rows: list[Gradients], axis_name: AxisName) -> Array:
+    """`RᵀR`, from a piece of the rows at a time. `rows`, if any, stand for those of the sources."""
+    pairs = itertools.zip_longest(sources, rows)
+    return replicas.pmean(total(_gram(x, y, axis_name) for x, y in pairs), axis_name)
 
 
-def _gram(
-    source: RowSource, axis_name: AxisName, units: Array | None, given: Gradients | None
-) -> Array:
-    names, means = tuple(source.shapes), _means(source, axis_name)
+def _gram(source: RowSource, given: Gradients | None, axis_name: AxisName) -> Array:
+    means = _means(source, axis_name)
     seeds = [modes.weigh(source.root_weight**2, x) for x in means]
-    centres = [
-        trees.ravel(replicas.psum(source.passes.pull_back([x])[0], axis_name), names) for x in seeds
-    ]
-    means, width = list(map(source.by_example, means)), sum(map(math.prod, source.shapes.values()))
+    sums = [replicas.psum(source.passes.pull_back([x])[0], axis_name) for x in seeds]
+    centres = [replicated(lambda x: trees.ravel(x, source.shapes))(x) for x in sums]
 
-    def of_rows(found: Gradients, means: list[Array], centres: list[Array]) -> Array:
-        def piece(start: Any, size: int) -> Array:
-            part, own = jax.tree.map(
-                lambda x: lax.dynamic_slice_in_dim(x, start, size), (found, means)
-            )
-            rows = part.flat()
-            for mean, centre in zip(own, centres, strict=True):
-                rows -= mean.reshape(-1, 1) * centre[None]
-            columns = rows.T if units is None else rows.T * units[:, None]
-            return outer.products(columns, columns)
+    def piece(rows: Array, entries: list[Array]) -> Array:
+        for mean, centre in zip(entries, centres, strict=True):
+            rows -= mean[:, None] * centre[None]
+        return outer.products(columns := rows.T, columns)
 
-        return sum_in_pieces(piece, found.size[0], found.size[1] * width)
-
-    if given is not None:
-        return replicated(of_rows)(given, means, centres)
-
-    def of_passes(start: Any, size: int) -> Array:
-        which = start + jnp.arange(size, dtype=jnp.int32)
-        return replicated(of_rows)(source.rows(which), [x[:, which] for x in means], centres)
-
-    return sum_in_pieces(
-        of_passes, source.count, 1 if source.by_columns else source.held // source.count + 1
-    )
+    return sum_over_rows(piece, source, list(map(source.by_example, means)), given)

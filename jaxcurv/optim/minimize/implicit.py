@@ -1,0 +1,88 @@
+"""The minimum as a function of the data, with its derivative by the implicit function theorem."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import zero_from_primal
+
+from jaxcurv._core import linalg, trees
+from jaxcurv._estimation.options import Options
+from jaxcurv._tracing import derivatives
+from jaxcurv.optim.minimize.point import Box, Point
+from jaxcurv.optim.minimize.search import search
+from jaxcurv.optim.objective import Objective
+
+Leaves = list[Array]
+
+
+class Solution(NamedTuple):
+    """Of the `point`, only `x`, `loss` and `size` have derivatives."""
+
+    point: Point
+    steps: Array
+    reason: Array
+    broken: Array
+
+
+def ravel(leaves: Leaves) -> Array:
+    """Their entries as one vector, in float32 at least."""
+    dtype = linalg.statistics_dtype(*(x.dtype for x in leaves))
+    return jnp.concatenate([x.astype(dtype).ravel() for x in leaves])
+
+
+def unravel(x: Array, like: Leaves) -> Leaves:
+    """The inverse of `ravel(like)`."""
+    parts = trees.unravel(x, {str(i): y.shape for i, y in enumerate(like)}).values()
+    return [y.astype(own.dtype) for y, own in zip(parts, like, strict=True)]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def solve(loss: Callable[[Leaves], Array], start: Leaves, box: Box, max_steps: int) -> Solution:
+    """Minimises `loss`, which is a pytree of arrays, within the `box` of the raveled `start`."""
+
+    def around(x: Array) -> Objective:
+        leaves = unravel(x, start)
+        return Objective(
+            "minimize", Options(loss, "exact_GGN"), leaves, (), trees.named_leaves(leaves)
+        )
+
+    with jax.default_matmul_precision("highest"):
+        return Solution(*search(around, ravel(start), box, max_steps))
+
+
+@functools.partial(solve.defjvp, symbolic_zeros=True)
+@trees.promoting
+@jax.default_matmul_precision("highest")
+def _solve_jvp(max_steps: int, primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
+    """The free entries keep a gradient of zero, so `dx = −H⁻¹ dg`. Others follow their bounds."""
+    loss, start, box = primals
+    found = solve(loss, start, box, max_steps)
+    point = found.point
+    x, moved = point.x, jnp.zeros_like(point.x)
+    if box is not None:
+        lower, upper = map(derivatives.instantiated, tangents[2])
+        moved = jnp.where(point.free, 0, jnp.where(x == box[0], lower, (x == box[1]) * upper))
+    # In this basis the Hessian is near the identity, so forming it loses no digits.
+    basis = linalg.ratio(point.free, point.lengths)[:, None] * jnp.linalg.inv(point.root)
+
+    def with_slope(loss: Callable, x: Array, z: Array) -> tuple[Array, Array]:
+        return derivatives.value_and_grad(lambda z: loss(unravel(x + basis @ z, start)), z)
+
+    zeros = jnp.zeros_like(x)
+    push = derivatives.pushforward(with_slope, (loss, x, zeros), tangents[0])
+    change, slope = push(tangents[0], moved, zeros)
+    push = derivatives.pushforward(lambda _, z: with_slope(loss, x, z)[1], ((), zeros), ())
+    hessian = jax.vmap(lambda z: push((), z))(jnp.eye(len(x), dtype=x.dtype))
+    inverse = jnp.linalg.pinv(hessian, rtol=jnp.finfo(x.dtype).eps ** 0.5, hermitian=True)
+    change = change.astype(x.dtype)
+    zero: Any = jax.tree.map(lambda y: zero_from_primal(y, symbolic_zeros=True), found)
+    own = {
+        "x": moved - basis @ (inverse @ slope),
+        "loss": change,
+        "size": linalg.ratio(change, point.size),
+    }
+    return found, zero._replace(point=zero.point._replace(**own))

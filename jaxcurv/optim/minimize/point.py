@@ -1,0 +1,167 @@
+"""The loss near one point, as a least-squares problem with a row for each parameter.
+
+The Jacobian `J` is factorised with the residuals `ρ` beside it, and `JᵀJ` is never formed. Each
+parameter is measured by its column's length and the loss by its own size, so every number that is
+squared is near 1, whatever the units.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxcurv._core import linalg
+from jaxcurv._estimation.row_pieces import sum_over_rows
+from jaxcurv._estimation.rows import RowSource
+from jaxcurv.optim.objective import Objective
+
+Box = tuple[Array, Array] | None
+# With columns of unit length, a singular value below this many `eps` is rounding.
+RANK = 8
+
+
+def triangle(matrix: Array) -> Array:
+    """The square `R` of a QR decomposition."""
+    padded = jnp.pad(matrix, [(0, max(matrix.shape[1] - len(matrix), 0)), (0, 0)])
+    return jnp.triu(jnp.linalg.qr(padded, mode="raw")[0][:, : matrix.shape[1]].T)
+
+
+def _in_range(matrix: Array) -> Array:
+    """`triangle`, for columns whose squares may be out of range."""
+    largest = abs(matrix).max(0, keepdims=True)
+    return triangle(matrix / jnp.where(largest > 0, largest, 1)) * largest
+
+
+def _stacked(*triangles: Array) -> Array:
+    return _in_range(jnp.vstack(triangles)) if triangles[1:] else triangles[0]
+
+
+def _factorised(source: RowSource) -> Array:
+    """The `R` of `[J ρ]`."""
+
+    def piece(rows: Array, entries: list[Array]) -> Array:
+        residuals = entries[0][:, None].astype(rows.dtype)
+        # A point with no weight or no residual adds nothing to the gradient, whatever its slope.
+        rows = jnp.where((residuals == 0) & ~jnp.isfinite(rows), 0, rows)
+        columns = jnp.hstack([rows, residuals])
+        finite = jnp.isfinite(columns).all(0, keepdims=True)
+        return jnp.where(finite, _in_range(jnp.where(finite, columns, 0)), jnp.nan)
+
+    return sum_over_rows(piece, source, [source.residuals()], add=_stacked)
+
+
+def singular(matrix: Array, eps: float) -> tuple[Array, Array, Array, Array]:
+    """`U`, `σ` and `Vᵀ` of a matrix whose columns are at most 1 long, and where `σ` is rounding."""
+    # A TPU's iteration never ends on a NaN.
+    left, values, right = jnp.linalg.svd(jnp.nan_to_num(matrix, posinf=0, neginf=0), False)
+    return left, values, right, values <= RANK * eps * jnp.maximum(values[0], 1)
+
+
+def _with_hessian(root: Array, hessian: Array, eps: float) -> Array:
+    """A root of `RᵀR + H`, with the eigenvalues' magnitudes, and the digits that `R` has."""
+    _, values, right, _ = singular(root, eps)
+    turned = right @ hessian @ right.T
+    sizes = jnp.sqrt(values**2 + abs(jnp.diagonal(turned)) + eps * abs(hessian).max() + eps**2)
+    matrix = (jnp.diag(values**2) + turned) / sizes[:, None] / sizes[None]
+    values, vectors = jnp.linalg.eigh(jnp.nan_to_num(matrix, posinf=0, neginf=0))
+    return triangle((jnp.sqrt(abs(values))[:, None] * vectors.T * sizes[None]) @ right)
+
+
+def _determined(root: Array, misfit: Array, rest: Array | None, eps: float) -> tuple[Array, Array]:
+    """`(S, c)` for which `‖c + Sy‖² / 2` is `‖misfit + Ry‖² / 2 + restᵀy` but for a constant.
+
+    Along a direction in which `R` is rounding and the loss has no slope, `S` forbids a step.
+    """
+
+    def by_svd(_: tuple) -> tuple:
+        left, values, right, lost = singular(root, eps)
+        others = 0 * values if rest is None else right @ rest
+        flat = lost & (abs(others) <= eps ** (2 / 3))
+        values = jnp.where(flat, 1, jnp.maximum(values, eps))
+        along = jnp.where(lost, 0, misfit @ left) + jnp.where(flat, 0, others / values)
+        return ill & False, values[:, None] * right, along
+
+    ill = abs(jnp.diagonal(root)).min() < eps**0.5
+    plain = misfit if rest is None else misfit + solve_triangular(root, rest, trans=1)
+    # Under `vmap` a `cond` runs both branches, but a loop only runs if some fit needs it.
+    return lax.while_loop(lambda carry: carry[0], by_svd, (ill, root, plain))[1:]
+
+
+class Point(NamedTuple):
+    """A step `Δx = size · y / lengths` changes the loss by `size² (‖c + Sy‖² − ‖c‖²) / 2`.
+
+    Attributes:
+        size: `√(2 |loss|)`.
+        lengths: `√diag G`.
+        free: The entries that affect the loss, and that no bound holds back.
+        root: `S`, which is the identity's at the other entries.
+        misfit: `c`.
+        columns: The `R` of `J / lengths`, over all entries.
+    """
+
+    x: Array
+    loss: Array
+    size: Array
+    lengths: Array
+    free: Array
+    root: Array
+    misfit: Array
+    columns: Array
+
+    @classmethod
+    def of(cls, objective: Objective, x: Array, box: Box) -> "Point":
+        """`objective` is around `x`."""
+        sources, eps = objective.sources(), objective.eps
+        pinned = jnp.zeros_like(x, bool) if box is None else box[0] == box[1]
+        factor = _stacked(*map(_factorised, sources)).astype(x.dtype)
+        rows, misfit = jnp.where(pinned[None], 0, factor[:-1, :-1]), factor[:-1, -1]
+        norms = linalg.norm(factor, 0)
+        lengths, size = jnp.where(pinned, 0, norms[:-1]), norms[-1]
+        loss = objective.model.total(objective.values)[0].astype(x.dtype)
+        rest, split = objective.beside_residuals()
+        if not objective.is_least_squares:
+            slopes_alone = (size == 0) & (rest is not None and jnp.any(rest != 0))
+            size = jnp.where(loss == 0, size + slopes_alone, jnp.sqrt(2) * jnp.sqrt(abs(loss)))
+        hessian = None
+        if others := objective.without(objective.marks):
+            units = jnp.where(lengths > 0, 1 / lengths, jnp.where(x == 0, 1, abs(x)))
+            slopes = jax.grad(lambda z: others(objective.unravel(x + units * z, exactly=True)))
+            hessian = jnp.where(pinned[None] | pinned[:, None], 0, jax.jacrev(slopes)(0 * x))
+            lengths = jnp.hypot(lengths, jnp.sqrt(abs(jnp.diagonal(hessian))) / units)
+        if rest is not None:
+            # A slope bounds the curvature of squares from below. This holds other losses to that.
+            rest = jnp.where(pinned, 0, rest) / jnp.where(size == 0, 1, size)
+            lengths = jnp.maximum(lengths, abs(rest))
+            rest = linalg.ratio(rest, lengths)
+        columns = linalg.ratio(rows, lengths[None])
+        root, misfit = columns, linalg.ratio(jnp.where(split, misfit, 0), size)
+
+        slope = misfit @ root + (0 if rest is None else rest)
+        free = lengths > 0
+        if box is not None:
+            room = jnp.where(slope > 0, x - box[0], box[1] - x)
+            free &= (room > 0) & ~(room * lengths < eps * size)
+        if hessian is not None:
+            scales = linalg.ratio(1, lengths * units)
+            root = _with_hessian(root, hessian * scales[None] * scales[:, None], eps)
+            misfit, rest = 0 * misfit, slope
+        root, misfit = restricted(root, misfit, free, 0.0)
+        root, misfit = _determined(root, misfit, None if rest is None else free * rest, eps)
+        return cls(x, loss, size, lengths, free, root, misfit, columns)
+
+    @property
+    def gain(self) -> Array:
+        """What Newton's step promises, in units of `size²`."""
+        return jnp.sum(self.misfit**2) / 2
+
+
+def restricted(root: Array, misfit: Array, free: Array, damping: Array | float) -> tuple:
+    """The triangular form of `‖misfit + root · y‖² + damping · ‖y‖²` in the `free` entries."""
+    top = jnp.hstack([jnp.where(free[None], root, 0), misfit[:, None]])
+    weights = jnp.where(free, jnp.sqrt(damping), 1).astype(root.dtype)
+    factor = triangle(
+        jnp.vstack([top, jnp.eye(len(top), len(top) + 1, dtype=root.dtype) * weights[:, None]])
+    )
+    return factor[:-1, :-1], factor[:-1, -1]
