@@ -16,10 +16,12 @@ test: $(TEST_VENV)/installed
 test-slow: $(TEST_VENV)/installed
 	$(PYTEST) -m slow $(PYTEST_ARGS)
 
-# Holds generated programs to dense autodiff.
+# Holds generated programs to dense autodiff, and generated fits to SciPy.
 PROGRAMS ?= 2000
+FITS ?= 2000
 fuzz: $(TEST_VENV)/installed
 	$(TEST_VENV)/bin/python -m tests.fuzz $(PROGRAMS)
+	$(TEST_VENV)/bin/python -m tests.fits $(FITS)
 
 lint: $(TEST_VENV)/installed
 	$(TEST_VENV)/bin/ruff check .

@@ -72,14 +72,15 @@ def fit(fit: Fit) -> Any:
         )
     )
     smooth = _on_a_grid(fit, model, x, y)
-    scale, panels = float(origin.spread.scale), []
+    scale = float(origin.spread.scale)
+    panels: list[tuple] = []
     named = trees.named_leaves(y) if not trees.is_array(y) else {"": y}
     for i, (name, measured) in enumerate(named.items()):
         own, error, deviation = (
             np.broadcast_to(jax.tree.leaves(tree)[i], measured.shape).ravel()
             for tree in (*at_points, sigma)
         )
-        places = x if trees.is_array(x) else trees.named_leaves(x).get(name)
+        places: Any = x if trees.is_array(x) else trees.named_leaves(x).get(name)
         along = np.shape(places) == measured.shape and np.isrealobj(places)
         places = np.ravel(places) if along else np.arange(measured.size)
         deviation = np.sqrt(own) if origin.loss.kind == "poisson" else scale * deviation

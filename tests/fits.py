@@ -187,7 +187,7 @@ def check(seed, models=tuple(MODELS)):
     return {
         "fits": True,
         "converged": converged,
-        "falsely": converged and own - polished > rounding,
+        "falsely": bool(converged and own - polished > rounding),
         "best": own <= best + converged * rounding,
         "SciPy's best": peer <= best,
     }
@@ -198,8 +198,8 @@ def main(count=2000, start=0):
     for seed in range(start, start + count):
         outcome = check(seed)
         totals.update(name for name in outcome if outcome[name])
-        if outcome["falsely"]:
-            print(seed, "converged falsely", flush=True)
+        if outcome["falsely"] or outcome["best"] < outcome["SciPy's best"]:
+            print(seed, *(name for name in outcome if outcome[name]), sep=", ", flush=True)
     print(dict(totals))
     return totals["falsely"] > 0 or totals["best"] < totals["SciPy's best"]
 

@@ -98,7 +98,7 @@ def _pooled(fitting: Fitting) -> Factors:
         return factors
     if not jax.eval_shape(Factors.eigh, factors)._is_like(previous):
         raise ValueError(
-            "previous has other blocks than this fit, so they do not add. Fitted both with the same "
+            "previous has other blocks than this fit, so they do not add. Fit both with the same "
             'curvature and options, or pass curvature="full" or "low_rank" here.'
         )
     return _pool(factors, previous, fitting.ratio)

@@ -243,7 +243,7 @@ class Posterior:
         if not self.named and (trees.is_traced(self.rounding) or np.signbit(self.rounding)):
             raise ValueError(
                 f"This posterior is too large for the default to be exact, and its Kronecker "
-                f"blocks can get a parameter's {name} wrong tenfold. Fitted it with "
+                f"blocks can get a parameter's {name} wrong tenfold. Fit it with "
                 'curvature="full", or fewer parameters with wrt; or accept them with '
                 'curvature="kfac".'
             )

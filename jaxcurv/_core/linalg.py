@@ -149,9 +149,9 @@ def ratio(x: ArrayLike, y: Array, otherwise: ArrayLike = 0.0) -> Array:
 
 def norm(x: Array, axis: int) -> Array:
     """The lengths along `axis`, even where their squares are out of range."""
-    largest = lax.stop_gradient(abs(x).max(axis, keepdims=True))
-    squares = jnp.sum((x / jnp.where(largest > 0, largest, 1)) ** 2, axis)
-    return largest.squeeze(axis) * jnp.sqrt(jnp.where(squares == 0, 1, squares))
+    sizes = lax.stop_gradient(abs(x).sum(axis, keepdims=True))
+    squares = jnp.sum((x / jnp.where(sizes > 0, sizes, 1)) ** 2, axis)
+    return sizes.squeeze(axis) * jnp.sqrt(jnp.where(squares == 0, 1, squares))
 
 
 def sandwich(left: Array, x: Array, right: Array, transpose: bool = False) -> Array:

@@ -19,7 +19,7 @@ def unmasked(tree: PyTree) -> PyTree:
     def filled(x: Any) -> Any:
         if not np.ma.isMaskedArray(x):
             return x
-        return x.astype(np.result_type(x, 1.0)).filled(np.nan) if np.ma.is_masked(x) else x.data
+        return np.where(x.mask, np.nan, x.data) if np.ma.is_masked(x) else x.data
 
     return jax.tree.map(filled, tree)
 

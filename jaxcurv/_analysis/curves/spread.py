@@ -47,7 +47,8 @@ class Spread(NamedTuple):
         """Those of the quantities whose rows of `slopes` are their derivatives by `x / units`."""
         lengths = linalg.norm(_times(slopes, self.root), 1)
         found = jnp.where(lengths == 0, 0, lengths * self.scale)
-        return jnp.where(self._is_unknown(slopes) & ~jnp.isnan(self.scale), jnp.inf, found)
+        found = jnp.where(self._is_unknown(slopes), jnp.inf, found)
+        return jnp.where(jnp.isnan(self.scale), jnp.nan, found)
 
     def correlation(self) -> Array:
         """The limit under a vanishing prior, which relates unknown entries only to each other."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 
 from jaxcurv._core import linalg, trees
@@ -17,6 +17,7 @@ from jaxcurv.optim.minimize.search import search
 from jaxcurv.optim.objective import Objective
 
 Leaves = list[Array]
+_GROUP = 16
 
 
 class Solution(NamedTuple):
@@ -43,15 +44,45 @@ def unravel(x: Array, like: Leaves) -> Leaves:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def solve(loss: Callable[[Leaves], Array], start: Leaves, box: Box, max_steps: int) -> Solution:
     """Minimises `loss`, which is a pytree of arrays, within the `box` of the raveled `start`."""
+    run = functools.partial(_search, max_steps=max_steps)
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves((loss, start, box))]
+    alone = all(x.empty for x in meshes) and jax.default_backend() == "cpu"
+    return (_in_groups(run) if alone else run)(loss, start, box)
 
+
+@jax.jit(static_argnames="max_steps")
+@jax.default_matmul_precision("highest")
+def _search(loss: Callable, start: Leaves, box: Box, max_steps: int) -> Solution:
     def around(x: Array) -> Objective:
-        leaves = unravel(x, start)
-        return Objective(
-            "minimize", Options(loss, "exact_GGN"), leaves, (), trees.named_leaves(leaves)
-        )
+        leaves, options = unravel(x, start), Options(loss, "exact_GGN")
+        return Objective("minimize", options, leaves, (), trees.named_leaves(leaves))
 
-    with jax.default_matmul_precision("highest"):
-        return Solution(*search(around, ravel(start), box, max_steps))
+    return Solution(*search(around, ravel(start), box, max_steps))
+
+
+def _in_groups(f: Callable) -> Callable:
+    """`f`, which `vmap` runs a group at a time.
+
+    Each fit takes as many rounds as the slowest. A group ends sooner, and stays in cache.
+    """
+    grouped = jax.custom_batching.custom_vmap(f)
+
+    @grouped.def_vmap
+    def rule(size: int, batched: Any, *args: Any) -> tuple:
+        axes = tuple(jax.tree.map(lambda x: 0 if x else None, list(batched)))
+
+        def group(index: Array) -> Solution:
+            own = jax.tree.map(lambda b, x: x[index] if b else x, tuple(batched), args)
+            return jax.vmap(f, axes)(*own)
+
+        if size <= _GROUP:
+            found = jax.vmap(f, axes)(*args)
+        else:
+            indices = jnp.arange(size + -size % _GROUP).clip(max=size - 1).reshape(-1, _GROUP)
+            found = jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:size], lax.map(group, indices))
+        return found, jax.tree.map(lambda _: True, found)
+
+    return grouped
 
 
 @functools.partial(solve.defjvp, symbolic_zeros=True)

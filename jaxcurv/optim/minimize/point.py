@@ -28,26 +28,26 @@ def triangle(matrix: Array) -> Array:
     return jnp.triu(jnp.linalg.qr(padded, mode="raw")[0][:, : matrix.shape[1]].T)
 
 
-def _in_range(matrix: Array) -> Array:
-    """`triangle`, for columns whose squares may be out of range."""
-    largest = abs(matrix).max(0, keepdims=True)
-    return triangle(matrix / jnp.where(largest > 0, largest, 1)) * largest
+def _in_range(columns: Array) -> Array:
+    """`triangle(columns.T)`, where squares may be out of range. A NaN stays in its own column."""
+    # A CPU's `max` of a long row may pass over a NaN.
+    sizes = abs(columns).sum(1, keepdims=True)
+    usable = (sizes > 0) & (sizes < jnp.inf)
+    return triangle(jnp.where(usable, columns / sizes, 0).T) * sizes.T
 
 
 def _stacked(*triangles: Array) -> Array:
-    return _in_range(jnp.vstack(triangles)) if triangles[1:] else triangles[0]
+    return _in_range(jnp.vstack(triangles).T) if triangles[1:] else triangles[0]
 
 
 def _factorised(source: RowSource) -> Array:
     """The `R` of `[J ρ]`."""
 
     def piece(rows: Array, entries: list[Array]) -> Array:
-        residuals = entries[0][:, None].astype(rows.dtype)
+        columns, residuals = rows.T, entries[0][None].astype(rows.dtype)
         # A point with no weight or no residual adds nothing to the gradient, whatever its slope.
-        rows = jnp.where((residuals == 0) & ~jnp.isfinite(rows), 0, rows)
-        columns = jnp.hstack([rows, residuals])
-        finite = jnp.isfinite(columns).all(0, keepdims=True)
-        return jnp.where(finite, _in_range(jnp.where(finite, columns, 0)), jnp.nan)
+        columns = jnp.where((residuals == 0) & ~jnp.isfinite(columns), 0, columns)
+        return _in_range(jnp.vstack([columns, residuals]))
 
     return sum_over_rows(piece, source, [source.residuals()], add=_stacked)
 
@@ -75,8 +75,9 @@ def _determined(root: Array, misfit: Array, rest: Array | None, eps: float) -> t
     Along a direction in which `R` is rounding and the loss has no slope, `S` forbids a step.
     """
 
-    def by_svd(_: tuple) -> tuple:
-        left, values, right, lost = singular(root, eps)
+    def by_svd(carry: tuple) -> tuple:
+        # Of a matrix that the loop does not carry, XLA would take the SVD beforehand.
+        left, values, right, lost = singular(carry[1], eps)
         others = 0 * values if rest is None else right @ rest
         flat = lost & (abs(others) <= eps ** (2 / 3))
         values = jnp.where(flat, 1, jnp.maximum(values, eps))
@@ -96,7 +97,7 @@ class Point(NamedTuple):
         size: `√(2 |loss|)`.
         lengths: `√diag G`.
         free: The entries that affect the loss, and that no bound holds back.
-        root: `S`, which is the identity's at the other entries.
+        root: `S`, which forbids a step in the other entries.
         misfit: `c`.
         columns: The `R` of `J / lengths`, over all entries.
     """
@@ -147,7 +148,8 @@ class Point(NamedTuple):
             scales = linalg.ratio(1, lengths * units)
             root = _with_hessian(root, hessian * scales[None] * scales[:, None], eps)
             misfit, rest = 0 * misfit, slope
-        root, misfit = restricted(root, misfit, free, 0.0)
+        if box is not None:
+            root, misfit = restricted(root, misfit, free, 0.0)
         root, misfit = _determined(root, misfit, None if rest is None else free * rest, eps)
         return cls(x, loss, size, lengths, free, root, misfit, columns)
 

@@ -14,13 +14,15 @@ _SENTENCES = (
     "It ran out of steps. Raise max_steps, or start nearer.",
     "It stalled: the slope promises a lower loss, and no step finds one. Look for a kink or a NaN "
     "nearby, and for a parameter that has run away or needs a bound.",
+    "A parameter at its bound leaves others with no effect, as a height of 0 does a peak's place. "
+    "Elsewhere they might lower the loss. Start them elsewhere, or freeze them.",
     "The loss at the start is not finite. Look for NaN or other invalid values in the data, and "
     "start from params at which the model is finite.",
     "The gradient is not finite. Leave out the points at which the model has no "
     "slope, or start elsewhere.",
     "The start is outside the bounds, or they cross. Move it inside them.",
 )
-CONVERGED, OUT_OF_STEPS, STALLED, BAD_LOSS, BAD_GRADIENT, OUTSIDE = range(len(_SENTENCES))
+CONVERGED, OUT_OF_STEPS, STALLED, MASKED, BAD_LOSS, BAD_GRADIENT, OUTSIDE = range(len(_SENTENCES))
 
 
 @trees.record

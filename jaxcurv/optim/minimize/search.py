@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +17,19 @@ from jaxcurv.optim.objective import Objective
 # A step is taken if it gains this share of its promise, and is poor below the next. The radius aims
 # at the last, where the model's error grows as the square of a step's length.
 ACCEPTED, POOR, AIM = 1e-4, 0.25, 0.5
-# The most by which the radius grows in a step.
-GROWTH = 4.0
+# The most by which the radius grows in a step, and by how much it shrinks after a poor one.
+GROWTH, SHRINKAGE = 2.0, 0.35
+# How many times a step that misses the aim is corrected, and by at most what share of its length.
+CORRECTIONS, CORRECTION = 2, 0.1
 # What is left of a column's length in a parameter's scale, one step later.
 MEMORY = 0.9
 # A parameter that hardly affects the loss moves by at most this many times its own size in a step.
-REACH = 2.0
+REACH = 1.0
 # A step after which a parameter has less than this share of its effect has run onto a plateau.
 COLLAPSE = 1e-3
 # The loss's error in a step of this share of the parameters' size is its noise.
 TINY = 1e-5
-# The most steps that are tried from one point. Each failure at least halves the radius.
+# The most steps that are tried from one point.
 _TRIALS = 80
 _RUNNING = -1
 
@@ -39,7 +41,9 @@ class _State(NamedTuple):
         scales: The columns' recent lengths, in which the radius is measured.
         typical: Each entry's largest magnitude so far; infinite if it started at 0.
         failures: The steps that were tried from this point, and not taken.
+        corrected: How many times the step that is being tried has been.
         broken: The entries whose slope was not finite in a recent trial, though the loss was.
+        steep: Those of which that was ever so.
     """
 
     point: Point
@@ -50,8 +54,10 @@ class _State(NamedTuple):
     noise: Array
     failures: Array
     broken: Array
+    steep: Array
     steps: Array
     reason: Array
+    corrected: Any = 0
 
 
 def search(
@@ -74,20 +80,48 @@ def search(
         state = _judged(old, new, fall, objective.eps, objective.height, box)
         late = (state.reason == _RUNNING) & (state.steps > max_steps)
         state = state._replace(reason=jnp.where(late, result.OUT_OF_STEPS, state.reason))
-        weights = _weights(state, objective.eps)
-        return state._replace(step=within(state.point, weights, state.radius, box))
+        # A long step leaves the floor of a curved valley. A short one from its end goes back there,
+        # and the two are judged as one.
+        corrects = (
+            old.step.limited & (old.corrected < CORRECTIONS) & (fall < AIM * old.step.promise)
+        )
+        corrects &= _is_finite(new) & (old.step.promise > objective.eps**0.5)
+        back = CORRECTION * old.step.length * point.size / new.size
+        base = _either(corrects, old._replace(point=new, radius=back), state)
+        step = within(base.point, _weights(base, objective.eps), base.radius, box, state.steep)
+        again = old._replace(step=old.step._replace(x=step.x))
+        return _either(corrects, again, state._replace(step=step))._replace(
+            corrected=corrects * (old.corrected + 1)
+        )
 
+    # JAX 0.10 cannot map a loop over a mesh if it starts from an array of NumPy's, which has none.
+    start += jnp.zeros(start.shape, start.dtype)
     zeros = jnp.zeros_like(start)
     zero, square = zeros[0], jnp.diag(zeros)
     count = zero.astype(jnp.int32)
     point = Point(start, zero, zero, zeros, zeros > 0, square, zeros, square)
     typical = jnp.where(start == 0, jnp.inf, abs(start))
-    step = Step(start, zero, zero, zero, zero > 0)
+    step = Step(start, zero, zero, zero > 0)
     first = _State(
-        point, step, zeros, typical, zero, zero, count, zeros > 0, count, count + _RUNNING
+        point,
+        step,
+        zeros,
+        typical,
+        zero,
+        zero,
+        count,
+        zeros > 0,
+        zeros > 0,
+        count,
+        count + _RUNNING,
+        count,
     )
     end = lax.while_loop(lambda x: x.reason == _RUNNING, advance, first)
     return end.point, end.steps - 1, end.reason, end.broken
+
+
+def _either(condition: Array, x: Any, y: Any) -> Any:
+    return jax.tree.map(functools.partial(jnp.where, condition), x, y)
 
 
 def _check(objective: Objective) -> None:
@@ -112,6 +146,15 @@ def _is_finite(point: Point) -> Array:
     return jnp.isfinite(point.size) & jnp.isfinite(point.lengths).all() & jnp.isfinite(point.gain)
 
 
+def _is_masked(point: Point, box: Box) -> Array | bool:
+    """Whether an entry on its bound may be what keeps another from having any effect."""
+    if box is None:
+        return False
+    moves, bound = box[0] < box[1], (point.x == box[0]) | (point.x == box[1])
+    alive = point.lengths > 0
+    return (moves & bound & alive).any() & (moves & ~alive).any() & (point.size > 0)
+
+
 def _judged(old: _State, new: Point, fall: Array, eps: float, height: int, box: Box) -> _State:
     """The state after a step to `new`, which lowered the loss by `fall`."""
     point, step, first, rounding = old.point, old.step, old.steps == 0, 4 * eps
@@ -128,40 +171,41 @@ def _judged(old: _State, new: Point, fall: Array, eps: float, height: int, box: 
     hidden, ratio = step.promise <= rounding, fall / step.promise
     gains = ~hidden & (ratio > ACCEPTED)
     # Where the loss's rounding hides a step's effect, the gradient still shows it.
-    nears = (fall >= -(eps**0.5)) & (new.gain * shrink**2 < point.gain / 2)
+    left = new.gain * shrink**2 / point.gain
+    nears = ((fall >= -(eps**0.5)) & (left < 0.5)) | ((fall >= -rounding) & (left < 0.99))
     timid = hidden & step.limited & (old.failures == 0) & (fall >= -rounding) & (step.length > 0)
     taken = first | (sound & (gains | nears | timid))
 
-    # The parabola through the two losses and the slope has its minimum at this share.
-    share = jnp.nan_to_num(step.slope / (2 * (step.slope - fall)), nan=0.1).clip(0.1, 0.5)
     length = jnp.where(step.length > 0, step.length, old.radius)
-    shorter = jnp.where(sound, share, 0.25) * jnp.minimum(old.radius, 4 * length)
+    shorter = SHRINKAGE * jnp.minimum(old.radius, 2 * length)
     ratio = jnp.where(gains, ratio, 1)
     longer = length * jnp.sqrt((1 - AIM) / (1 - ratio).clip(min=0)).clip(max=GROWTH)
     longer = jnp.maximum(longer, (ratio > AIM) * old.radius)
     radius = jnp.where(taken & (ratio >= POOR), longer, shorter) / jnp.where(taken, shrink, 1)
     radius = jnp.where(first, jnp.sqrt(2 * new.gain).clip(max=1), radius)
 
-    point = jax.tree.map(functools.partial(jnp.where, taken), new, point)
+    point = _either(taken, new, point)
     # How far the rounding of the parameters moves the residuals, in units of `eps`.
     extent = jnp.linalg.norm(jnp.where(point.free, point.lengths * point.x / point.size, 0))
     tiny = sound & (step.length <= TINY * extent)
     noise = jnp.maximum(old.noise, jnp.where(tiny, abs(fall - step.promise), 0))
     noise, failures = jnp.where(taken, 0, noise), jnp.where(taken, 0, old.failures + 1)
-    spent = hidden & (
-        ~step.limited | (old.radius * jnp.sqrt(2 * point.gain) <= rounding) | (step.length > 0)
-    )
-    stuck = ~taken & (spent | (fall == 0) | (failures >= _TRIALS))
+    # With no step at all, the wrong entries were fixed at bounds, and a smaller radius mends that.
+    moves = step.length > 0
+    spent = hidden & (moves | ~step.limited | (old.radius * jnp.sqrt(2 * point.gain) <= rounding))
+    stuck = ~taken & (spent | (moves & (fall == 0)) | (failures >= _TRIALS))
     blur = eps * extent
     near = point.gain <= 2 * rounding + 8 * noise + 4 * blur / height**0.5 + (2 * blur) ** 2
     outside = False if box is None else ~jnp.all((box[0] <= new.x) & (new.x <= box[1]))
     broken = jnp.isfinite(new.size) & ~jnp.isfinite(new.lengths)
     broken |= old.broken & ~(taken & ~tiny)
+    ends = (point.gain <= 1e-3 * eps) | (stuck & near)
     cases = {
         result.OUTSIDE: first & outside,
         result.BAD_LOSS: first & (~jnp.isfinite(new.size) | jnp.isnan(new.loss)),
         result.BAD_GRADIENT: (first & ~_is_finite(new)) | (stuck & ~near & broken.any()),
-        result.CONVERGED: (point.gain <= 1e-3 * eps) | (stuck & near),
+        result.MASKED: ends & _is_masked(point, box),
+        result.CONVERGED: ends,
         result.STALLED: stuck,
     }
     reason = jnp.int32(_RUNNING)
@@ -170,5 +214,15 @@ def _judged(old: _State, new: Point, fall: Array, eps: float, height: int, box: 
     scales = jnp.where(taken, jnp.maximum(MEMORY * old.scales, new.lengths), old.scales)
     typical = jnp.maximum(old.typical, abs(point.x))
     return _State(
-        point, step, scales, typical, radius, noise, failures, broken, old.steps + taken, reason
+        point,
+        step,
+        scales,
+        typical,
+        radius,
+        noise,
+        failures,
+        broken,
+        old.steep | broken,
+        old.steps + taken,
+        reason,
     )

@@ -21,14 +21,12 @@ class Step(NamedTuple):
 
     Attributes:
         promise: The fall in the loss that the model predicts there.
-        slope: The part of that fall which is linear in the step.
         length: That of the step, as the radius measures it.
         limited: Whether the radius or a bound shortened it.
     """
 
     x: Array
     promise: Array
-    slope: Array
     length: Array
     limited: Array
 
@@ -41,7 +39,7 @@ class _Round(NamedTuple):
     best: Step
 
 
-def _inside(point: Point, x: Array, scales: Array, box: Box) -> Array:
+def _inside(point: Point, x: Array, scales: Array, box: Box, steep: Array) -> Array:
     """`x`, drawn back from the bounds that it crosses."""
     if box is None:
         return x
@@ -49,14 +47,14 @@ def _inside(point: Point, x: Array, scales: Array, box: Box) -> Array:
     way = bound - point.x
     near = abs(way) * scales <= NEAR * jnp.sqrt(2 * point.gain).clip(max=1)
     short = bound - SHORT * way
-    return jnp.where((bound == x) | near | (short == point.x), bound, short)
+    return jnp.where((bound == x) | (near & ~steep) | (short == point.x), bound, short)
 
 
-def within(point: Point, weights: Array, radius: Array, box: Box) -> Step:
+def within(point: Point, weights: Array, radius: Array, box: Box, steep: Array) -> Step:
     """The radius bounds `‖weights · y‖`, as in Moré (1978).
 
     An entry that crosses a bound, or whose rounding spoils the step, is fixed where it lands. The
-    others are then solved again.
+    others are then solved again. The `steep` entries stay off their bounds.
     """
     matrix, misfit = point.root / weights[None], point.misfit
     lengths = jnp.where(point.free, point.lengths, 1)
@@ -66,8 +64,7 @@ def within(point: Point, weights: Array, radius: Array, box: Box) -> Step:
     def measured(x: Array, limited: Array) -> Step:
         z = jnp.where(x == point.x, 0, (x - point.x) / units)
         image = matrix @ z
-        slope = -misfit @ image
-        return Step(x, slope - image @ image / 2, slope, jnp.linalg.norm(z), limited)
+        return Step(x, -(misfit + image / 2) @ image, jnp.linalg.norm(z), limited)
 
     def improve(old: _Round) -> _Round:
         held = jnp.where(old.free | ~point.free, 0, (old.fixed - point.x) / units)
@@ -80,7 +77,7 @@ def within(point: Point, weights: Array, radius: Array, box: Box) -> Step:
 
         z *= jnp.where(long, radius / length, 1)
         wanted = jnp.where(old.free, point.x + units * z, old.fixed)
-        x = _inside(point, wanted, linalg.ratio(1, units), box)
+        x = _inside(point, wanted, linalg.ratio(1, units), box, steep)
         crosses = x != wanted
         lost = jnp.where(old.free & ~crosses, abs((x - point.x) / units - z) / weights, 0)
         spoils = (lost == lost.max()) & (4 * lost > jnp.linalg.norm(matrix @ z))
@@ -92,7 +89,7 @@ def within(point: Point, weights: Array, radius: Array, box: Box) -> Step:
         return _Round(number, damping, old.free & ~fixes, x, best._replace(limited=step.limited))
 
     zero = jnp.zeros_like(radius)
-    stay = Step(point.x, zero, zero, zero, zero > 0)
+    stay = Step(point.x, zero, zero, zero > 0)
     # No smaller damping would keep any one entry within the radius.
     least = jnp.max(abs(misfit @ matrix) / radius - jnp.sum(matrix**2, 0)).clip(min=0)
     first = _Round(zero.astype(jnp.int32), least, point.free, point.x, stay)
