@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
-from jax.typing import ArrayLike
 
 from jaxcurv._core.checks import positive_integer
 from jaxcurv._core.trees import PyTree
+from jaxcurv._matrices import lanczos
 from jaxcurv._matrices.base import Matrix
 from jaxcurv._matrices.function import as_matrix
 from jaxcurv._matrices.inverses.iterative import Solution, precise, solve, tolerance, unit_of, warn
@@ -65,14 +65,15 @@ def eigenpairs(
     which: str = "largest",
     tol: float | None = None,
     num_steps: int = 24,
-    max_restarts: int = 20,
+    max_restarts: int = 200,
     like: PyTree = None,
 ) -> Eigenpairs:
     """The `k` "largest" or "smallest" eigenvalues, by sign and with repeats, outermost first.
 
     Each comes from runs of Lanczos's method (1950), of `num_steps` products, on what the earlier
-    ones leave. They restart until the residual is within `tol` (by default `√eps`) of the matrix's
-    norm. If `max_restarts` do not suffice, `converged` is false, and outside `jit` it warns.
+    ones leave. They restart until the residual, which bounds the value's error, is within `tol` (by
+    default `√eps`) of the matrix's norm, and within `√tol` of the value or at the rounding of a
+    product. If `max_restarts` do not suffice, `converged` is false, and outside `jit` it warns.
 
     >>> import jax, jax.numpy as jnp, jaxcurv
     >>> op = jaxcurv.hessian(lambda w: w**2 @ jnp.array([1.0, 2.0, 2.0, -3.0]), jnp.ones(4))
@@ -146,34 +147,6 @@ def _flatten(matrix: Matrix, key: Array) -> tuple[Callable, Array, Array, Callab
     return lambda x: matvec(x) / unit, unit, zero, lambda x: space.write(unravel(x))
 
 
-def _lanczos(matvec: Callable, start: Array, steps: int, norm: ArrayLike) -> tuple[Array, ...]:
-    """Ritz values, which of them count, their coordinates, the basis, and its residual."""
-
-    # matfree's loop traces the product, which would put a data set's loader in a callback.
-    def step(state: tuple, i: Array) -> tuple[tuple, tuple[Array, Array]]:
-        basis, x = state
-        basis, y = basis.at[i].set(x), matvec(x)
-        overlaps = basis @ y
-        y -= overlaps @ basis
-        y -= (basis @ y) @ basis  # A second pass keeps the basis orthogonal to within rounding.
-        length = jnp.linalg.norm(y)
-        return (basis, y / length), (overlaps[i], length)
-
-    state = jnp.zeros((steps, start.size), start.dtype), start / jnp.linalg.norm(start)
-    (basis, _), (alpha, beta) = lax.scan(step, state, jnp.arange(steps))
-    # A matrix of low rank exhausts the Krylov space early, and later steps hold noise or NaN.
-    norm = jnp.maximum(lax.cummax(abs(alpha) + beta), norm)
-    spent = beta <= 16 * jnp.finfo(start.dtype).eps * norm
-    live = jnp.cumsum(spent) - spent == 0
-    beta = jnp.where(live & ~spent, beta, 0)
-    # Dead steps get values below all the real ones, so that they sort first and never mix.
-    floor = -4 * jnp.max(norm, where=live, initial=jnp.finfo(start.dtype).tiny ** 0.5)
-    small = jnp.diag(jnp.where(live, alpha, floor)) + jnp.diag(beta[:-1], 1)
-    values, vectors = jnp.linalg.eigh(small + jnp.diag(beta[:-1], -1))
-    values = jnp.where(live[::-1], values, values[-1])
-    return values, live[::-1], vectors, jnp.where(live[:, None], basis, 0), beta[-1]
-
-
 @precise("k", "steps")
 def _eigenpairs(
     matrix: Matrix, key: Array, sign: int, tol: float, restarts: int, k: int, steps: int
@@ -191,20 +164,14 @@ def _eigenpairs(
             rest = outside(x)
             return outside(sign * matvec(rest)) - norm * (x - rest)
 
-        def run(state: tuple) -> tuple:
-            count, x, _, norm = state
-            values, _, vectors, basis, beta = _lanczos(deflated, x, steps, norm)
-            x, error = outside(vectors[:, -1] @ basis), beta * abs(vectors[-1, -1])
-            return count + 1, x / jnp.linalg.norm(x), error, jnp.maximum(norm, abs(values).max())
-
-        def unfinished(state: tuple) -> Array:
-            count, _, error, norm = state
-            # Each vector's error leaks into the later ones, so each gets a share of `tol`.
-            return (count == 0) | ((count <= restarts) & (error > tol / k * norm))
-
-        start = outside(jax.random.normal(jax.random.fold_in(key, i), zero.shape, zero.dtype))
-        _, x, _, larger = lax.while_loop(unfinished, run, (0, start, zero[0], norm))
-        return found.at[i].set(x), larger
+        first, later = jax.random.split(jax.random.fold_in(key, i))
+        start = lanczos.Basis.of(
+            outside(jax.random.normal(first, zero.shape, zero.dtype)), steps, norm
+        )
+        # Each vector's error leaks into the later ones, so each gets a share of what is allowed.
+        x, larger = lanczos.largest(deflated, start, later, tol, 1 / k, restarts)
+        x = outside(x)
+        return found.at[i].set(x / jnp.linalg.norm(x)), larger
 
     def measure(x: Array) -> tuple[Array, Array]:
         y = matvec(x)
@@ -216,7 +183,7 @@ def _eigenpairs(
     values, residuals = lax.map(measure, found)
     order = jnp.argsort(-sign * values)
     vectors = jax.vmap(as_tree)(found[order])
-    converged = jnp.all(residuals <= tol * norm) & jnp.isfinite(unit * norm)
+    converged = jnp.all(residuals <= lanczos.allowed(values, norm, tol)) & jnp.isfinite(unit * norm)
     return Eigenpairs(unit * values[order], vectors, unit * residuals[order], converged)
 
 
@@ -242,8 +209,8 @@ def _density(matrix: Matrix, key: Array, count: int, steps: int) -> Density:
     matvec, unit, zero, _ = _flatten(matrix, key)
 
     def quadrature(key: Array) -> tuple[Array, Array]:
-        start = jax.random.normal(key, zero.shape, zero.dtype)
-        values, real, vectors, _, _ = _lanczos(matvec, start, steps, 0.0)
-        return unit * values, real * vectors[0] ** 2 / count
+        start = lanczos.Basis.of(jax.random.normal(key, zero.shape, zero.dtype), steps, 0.0)
+        values, vectors = start.filled(matvec, 0, key).ritz_pairs()
+        return unit * values, vectors[0] ** 2 / count
 
     return Density(*map(jnp.ravel, lax.map(quadrature, jax.random.split(key, count))))

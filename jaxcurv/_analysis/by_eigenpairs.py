@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxcurv._analysis import accuracy
 from jaxcurv._analysis.fitting import Fitted, Fitting
 from jaxcurv._analysis.likelihood import Likelihood
-from jaxcurv._core import checks, kernels, linalg, trees
+from jaxcurv._core import checks, jacobi, kernels, linalg, trees
 from jaxcurv._core.trees import Bundle
 from jaxcurv._matrices.low_rank import LowRank
 from jaxcurv._matrices.restricted import Restricted
@@ -145,13 +145,23 @@ def _refined(scales: Array, rotation: Array, products: Array) -> tuple[Array, Ar
     # With its columns in falling order, a triangle keeps its small singular values.
     lengths = jnp.linalg.norm(root, axis=0)
     order = jnp.argsort(-lengths)
-    left, singular, _ = jnp.linalg.svd(jnp.linalg.qr(root[:, order], mode="r").T)
-    vectors = left.T[:, jnp.argsort(order)]
-    images = _times(root, vectors.T)
-    noise = 8 * eps * jnp.linalg.norm(vectors * lengths[None], axis=1)
-    errors = abs(_times(images.T, images) - jnp.diag(singular**2))
-    errors += jnp.diag(noise * (noise + singular / 4))
-    return singular**2, vectors, accuracy.least_shift(singular**2, errors)
+    lower = jnp.linalg.qr(root[:, order], mode="r").T
+
+    def checked(left: Array, singular: Array) -> tuple[Array, Array, Array, Array]:
+        vectors = left.T[:, jnp.argsort(order)]
+        images = _times(root, vectors.T)
+        noise = 8 * eps * jnp.linalg.norm(vectors * lengths[None], axis=1)
+        errors = abs(_times(images.T, images) - jnp.diag(singular**2))
+        expected = (noise + eps**0.5 * singular)[:, None] * (noise + singular)[None]
+        spoilt = jnp.any(errors > 16 * (expected + expected.T))
+        errors += jnp.diag(noise * (noise + singular / 4))
+        return singular**2, vectors, accuracy.least_shift(singular**2, errors), spoilt
+
+    # LAPACK's SVD of such a triangle is accurate, and a TPU's is not.
+    found = checked(*jnp.linalg.svd(lower)[:2])
+    return lax.cond(
+        found[3], lambda: checked(*jacobi.left_vectors(lax.stop_gradient(lower))), lambda: found
+    )[:3]
 
 
 @kernels.jit

@@ -4,13 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 
 from jaxcurv._analysis.likelihood import Likelihood, Totals
-from jaxcurv._core import trees
+from jaxcurv._core import linalg, trees
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation.problem import Problem
 from jaxcurv._matrices.base import Solvable
+from jaxcurv._tracing import derivatives
 
 
 class Fitted(NamedTuple):
@@ -69,8 +71,25 @@ class Fitting:
         """Those of all the data."""
         return self.run(_totals)
 
+    def slopes(self, count: int) -> dict[str, Array]:
+        """The gradients of the first `count` parts of the loss, stacked."""
+        return self.run(_slopes, self.problem.names, count)
+
 
 @trees.jit_arrays
 def _totals(call: Bundle, *batch: Any, key: Any = None) -> Totals:
     options, params = call.open()
     return options.loss_fn.totals(params, *batch)
+
+
+@trees.jit_arrays
+def _slopes(call: Bundle, names: tuple, count: int, *batch: Any, key: Any = None) -> dict:
+    options, params = call.open()
+    x = {name: trees.named_leaves(params)[name] for name in names}
+
+    def losses(x: dict[str, Array]) -> tuple[Array, None]:
+        totals = options.loss_fn.totals(trees.with_leaves(params, x), *batch, decay=False)
+        return totals.losses[:count], None
+
+    found = jax.jacrev(derivatives.differentiable(losses, x), has_aux=True)(x)[0]
+    return {name: y.astype(linalg.statistics_dtype(y.dtype)) for name, y in found.items()}

@@ -113,8 +113,9 @@ def influence(
             results.append(top or join(parts, 1))
             del solved
     result = join(results)
-    _check_finite(result.scores if top_k else result)
-    return result
+    if top_k:
+        return result._replace(scores=_checked(result.scores, inverse))
+    return _checked(result, inverse)
 
 
 def self_influence(
@@ -136,8 +137,7 @@ def self_influence(
     train = _problem("train", f, params, train, wrt, progress)
     inverse, names = _inverse(train, curvature, damping, wrt, solver)
     scores = train.map(lambda call, batch: inverse.lengths(_rows(call, batch, names)))
-    _check_finite(scores)
-    return scores
+    return _checked(scores, inverse)
 
 
 def _problem(name: str, f: Callable, params: PyTree, data: Any, *options: Any) -> Problem:
@@ -179,14 +179,18 @@ def _check_size(count: int) -> None:
         )
 
 
-def _check_finite(scores: Array) -> None:
-    if not trees.is_traced(scores) and not np.isfinite(scores).all():
+def _checked(scores: Array, inverse: Inverse) -> Array:
+    """`scores`. Traced ones cannot warn of a singular curvature, and are then NaN."""
+    if trees.is_traced(scores):
+        return jnp.where(inverse.singular, jnp.nan, scores)
+    if not np.isfinite(scores).all():
         warnings.warn(
             "Some scores are not finite. Look for NaN in the data and for examples that are all "
             "padding, and pass a positive damping.",
             RuntimeWarning,
             stacklevel=3,
         )
+    return scores
 
 
 _compiled = kernels.jit(static_argnames="names")

@@ -130,9 +130,6 @@ def laplace(
         (matrix, rounding, _), parts = _fitted(fit, fitting, parts, previous)
     kinds = {links.name_of(x.mark) for x in terms if not x.penalty}
     losses = tuple(sorted(kinds.union(previous.losses if previous else ())))
-    # A loss of one kind whose weights average 1 has no parts beyond its sum and its count.
-    unit = likelihood.unit or (is_mean and not weighted) or all(x.scale == 1 for x in terms)
-    plain = not parts.noises or (unit and len(losses) == 1 and not (previous and previous.terms))
     leaves = trees.named_leaves(params)
     arrays = {name: x for name, x in leaves.items() if trees.is_array(x)}
     return Posterior(
@@ -145,7 +142,7 @@ def laplace(
         constants=tuple((name, x) for name, x in leaves.items() if name not in arrays),
         names=names,
         losses=losses,
-        terms=None if plain and parts.shares is None and not parts.decay else parts,
+        terms=parts,
         method=method,
         named=named,
         left_out=() if hessians else others,
@@ -156,11 +153,12 @@ def _fitted(
     fit: Callable[[Fitting], Fitted], fitting: Fitting, parts: Parts, previous: Posterior | None
 ) -> tuple[Fitted, Parts]:
     """The curvature, and the `parts` with their shares of it; both with those of `previous`."""
-    count = parts.counts.sum()
+    count, params = parts.counts.sum(), fitting.problem.call.open()[1]
+    parts = dataclasses.replace(parts, slopes=fitting.slopes(parts.noises + parts.has_rest))
     if previous is not None:
         ratio = previous.count / count
         fitting = dataclasses.replace(fitting, previous=previous.curvature, ratio=ratio)
-        parts = parts.after(previous._parts())
+        parts = parts.after(previous._parts_at(trees.named_leaves(params)))
     found = fit(fitting)
     _check(count, (parts.losses, found.matrix))
     if parts.noises + parts.has_rest < 2:
@@ -241,8 +239,15 @@ def _check(count: Any, values: PyTree) -> None:
             "No loss has a positive weight, so nothing was observed. Check the masks, and that "
             "loss_fn returns a loss to minimise."
         )
-    if not all(np.isfinite(x).all() for x in leaves if x.is_fully_addressable):
+    leaves = [x for x in leaves if x.is_fully_addressable]
+    if not all(np.isfinite(x).all() for x in leaves):
         raise ValueError(
             "The loss or its curvature is not finite. Look for NaN and infinity in params and in "
-            "the data, padding included, and for labels that are out of range."
+            "the data, padding included, and for labels that are out of range. If the "
+            "parameters are in very small units, rescale them or use float64."
+        )
+    if any(abs(np.asarray(x)).max(initial=0) > np.finfo(x.dtype).max / 256 for x in leaves):
+        raise ValueError(
+            "The curvature is so large that its inverse is out of range. Rescale the parameters, "
+            "or use float64."
         )

@@ -27,6 +27,7 @@ class Parts:
         shares: Each part's share of the curvature, if there are several. For eigenpairs it is a
             matrix in the basis that makes the whole the identity, and for blocks a number for each
             eigenvalue.
+        slopes: Each part's gradient, stacked, by parameter.
     """
 
     losses: Array
@@ -34,6 +35,7 @@ class Parts:
     precisions: Array
     decay: dict[str, Array]
     shares: Any = None
+    slopes: Any = None
     noises: int = jax.tree.static(default=0)
     has_rest: bool = jax.tree.static(default=False)
 
@@ -48,7 +50,31 @@ class Parts:
         own, theirs = ((x.losses, x.counts, x.precisions) for x in (self, earlier))
         places = self.places(earlier)
         sums = (x + jnp.sum(places * y[None], 1) for x, y in zip(own, theirs, strict=True))
-        return Parts(*sums, earlier.decay, None, self.noises, self.has_rest or earlier.has_rest)  # type: ignore[call-arg, arg-type]
+        has_rest = self.has_rest or earlier.has_rest
+
+        def added(own: Array, theirs: Array) -> Array:
+            moved = linalg.einsum("ij,j...->i...", places[:, : len(theirs)], theirs)
+            return moved.at[: len(own)].add(own)[: self.noises + has_rest]
+
+        slopes = jax.tree.map(added, self.slopes, earlier.slopes)
+        return Parts(*sums, earlier.decay, None, slopes, self.noises, has_rest)  # type: ignore[call-arg, arg-type]
+
+    def moved(self, matrix: Any, step: dict[str, Array]) -> "Parts":
+        """These after a `step` of the parameters, whose curvature is `matrix`."""
+        own = np.eye(self.noises + 1, dtype=np.float32)[: self.noises + self.has_rest]
+        whole = {
+            k: step.get(k, jnp.zeros(x.shape, x.dtype)) for k, x in matrix.space.floats.items()
+        }
+        each = [self.weighted(matrix, x) if len(own) > 1 else matrix for x in own]
+        images = [x.multiply(whole) for x in each]
+        bent = {name: jnp.stack([x[name] for x in images]) for name in step}
+        # A posterior of release 0.3 or before has no slopes, and is taken for a minimum.
+        slopes = self.slopes or jax.tree.map(jnp.zeros_like, bent)
+        rise = sum(
+            (slopes[k] + bent[k] / 2).reshape(len(own), -1) @ x.ravel() for k, x in step.items()
+        )
+        losses = self.losses.at[: len(own)].add(rise)
+        return dataclasses.replace(self, losses=losses, slopes=jax.tree.map(jnp.add, slopes, bent))
 
     def check(self, losses: tuple[str, ...], noise: Any = 1.0) -> None:
         """Raises unless `noise` fits these parts, of a model with these `losses`."""
@@ -75,7 +101,7 @@ class Parts:
     def scales(self, noise: Any) -> Array:
         """What each part is multiplied by, if an observation of average weight has this noise."""
         noise = _vector(noise)
-        scales = 1 / (self._mean_precisions(len(noise)) * noise**2)
+        scales = (1 / noise) ** 2 / self._mean_precisions(len(noise))
         return jnp.append(jnp.broadcast_to(scales, self.noises), 1)
 
     def normalizer(self, noise: Any) -> Array:

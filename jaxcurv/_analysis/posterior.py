@@ -44,7 +44,7 @@ class Posterior:
         curvature: `H`, a matrix with `@`, `solve` and `to_dense`, which `influence` takes too.
         loss: `Σ w ℓ` over the observations and the constraints.
         count: The number of observations.
-        terms: What `noise` and weight decay need to know beyond those, or `None` if nothing.
+        terms: What `noise`, weight decay and `previous` need to know beyond those.
     """
 
     curvature: Matrix
@@ -79,6 +79,11 @@ class Posterior:
     def params(self) -> PyTree:
         """`θ`, the trained parameters."""
         return self._tree(self.arrays | dict(self.constants))
+
+    @property
+    def least_prior(self) -> Array:
+        """The prior precision under which rounding may put a variance off by over 5%."""
+        return abs(self.rounding)
 
     def log_evidence(
         self, prior_precision: PyTree, *, noise: ArrayLike | None = None, prior_mean: PyTree = None
@@ -217,14 +222,22 @@ class Posterior:
         return space.structure.unflatten([leaves.get(name) for name, _, _ in space.leaves])
 
     def _parts(self) -> Parts:
-        """`terms`, which without any are one term whose weights average 1."""
+        """`terms`. A posterior of release 0.3 or before has one, whose weights average 1."""
         if self.terms is not None:
             return self.terms
         variance = getattr(BY_NAME.get(self.losses[0]), "variance", None)
         if len(self.losses) > 1 or variance is None:
-            return Parts(self.loss[None], self.count[None], 0 * self.count[None], {}, None, 0, True)
+            return Parts(
+                self.loss[None], self.count[None], 0 * self.count[None], {}, None, None, 0, True
+            )
         own = (jnp.stack([x, 0 * x]) for x in (self.loss, self.count, self.count / variance))
-        return Parts(*own, {}, None, 1, False)  # type: ignore[call-arg, arg-type]
+        return Parts(*own, {}, None, None, 1, False)  # type: ignore[call-arg, arg-type]
+
+    def _parts_at(self, leaves: dict[str, Any]) -> Parts:
+        """Those at other parameters, to the second order."""
+        dtype = self.curvature.space.dtype
+        step = {k: leaves[k].astype(dtype) - self.arrays[k].astype(dtype) for k in self.names}
+        return _moved(self._parts(), self.curvature, step)
 
     def _with_noise(self, noise: Any) -> tuple["Posterior", Array]:
         """A posterior, and the factor `β` by which its loss and its curvature give `noise`."""
@@ -291,11 +304,11 @@ class Posterior:
                 )
         if least == 0 and not np.isfinite(_logdet(self, prior, scale)):
             raise ValueError(
-                "prior_precision=0.0 is out of range here, since the curvature is singular, as a "
-                "low rank always is. Pass a positive one, or leave out with wrt what no data "
+                "prior_precision=0.0 is out of range here, since the curvature is singular. "
+                "Pass a positive one, or leave out with wrt what no data "
                 "determine."
             )
-        floor = abs(float(self.rounding)) * float(scale)
+        floor = float(self.least_prior) * float(scale)
         if least < floor and len(known) > 1:
             # What the data do not determine may have a stronger prior than the rest.
             variances = total(
@@ -306,8 +319,7 @@ class Posterior:
             warnings.warn(
                 f"Rounding in {space.dtype} has left this curvature's small eigenvalues so unsure "
                 f"that, with a prior precision under {floor:.1g}, variances may be off by over 5%. "
-                'Standardise the inputs, use a stronger prior or curvature="full", or fit in '
-                "float64 on a CPU or a GPU.",
+                "Standardise the inputs, use a stronger prior, or fit in float64.",
                 RuntimeWarning,
                 stacklevel=4,
             )
@@ -321,17 +333,24 @@ class Posterior:
                 "exactly. Choose the noise or the prior yourself."
             )
             warnings.warn(message, RuntimeWarning, stacklevel=3)
+        elif trees.is_traced(converged):
+            prior, scale = jax.tree.map(lambda x: jnp.where(converged, x, jnp.nan), (prior, scale))
         return self._tree(prior) if per_parameter else prior, scale
 
     def _inverse(self, prior: Shift, scale: ArrayLike) -> Any:
         """That of `H + Λ / β`, which is the posterior's precision over `β`."""
-        return self.curvature.inverse(jax.tree.map(lambda x: x / scale, prior), self.names)
+        # A quotient's derivative squares its divisor, which may then be out of range.
+        shift = jax.tree.map(lambda x: x * jnp.exp(-jnp.log(scale)), prior)
+        return self.curvature.inverse(shift, self.names)
 
     def _offsets(self, centre: Shift, prior: Shift) -> dict[str, Array]:
         """`θ − centre`, and 0 where the prior holds an entry fixed."""
         dtype = self.curvature.space.dtype
         offsets = {k: self.arrays[k].astype(dtype) - shift_of(centre, k) for k in self.names}
         return {k: jnp.where(jnp.isinf(shift_of(prior, k)), 0, x) for k, x in offsets.items()}
+
+
+_moved = kernels.jit(Parts.moved)
 
 
 def _penalty(prior: Shift, offsets: dict[str, Array]) -> Array:

@@ -128,9 +128,25 @@ def _offsets(source: rows.RowSource, inverse: Definite, space: Space, names: tup
     return lambda v: push(inverse.root(space.split(v, names)))[..., 0].astype(v.dtype)
 
 
+@trees.record
+class _BelowTheTop:
+    """`f`'s logits less the largest. A softmax ignores a shift of them all, however uncertain."""
+
+    f: Callable
+
+    def __call__(self, *args: Any) -> Array:
+        logits = rows.checked_output(self.f, *args)
+        if logits.ndim == 1 or logits.shape[-1] == 1:
+            return logits
+        top = jax.nn.one_hot(logits.argmax(-1), logits.shape[-1], dtype=bool)
+        return logits - jnp.where(top, logits, 0).sum(-1, keepdims=True)
+
+
 @_compiled("link")
 def by_probit(call: Bundle, batch: Bundle, inverse: Definite, names: tuple, link: str) -> Array:
     """Probabilities from each logit's variance: by rows of `J` or, if it has fewer, by columns."""
+    if link == "softmax":
+        call = Bundle.of((_BelowTheTop(call.open()[0]), call.open()[1]))
     (mean, source), space = _source(call, batch, names), Space.of(call.open()[1])
     size = space.size_of(names)
     if source.by_columns:

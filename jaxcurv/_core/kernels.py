@@ -21,7 +21,7 @@ with jax.core.eval_context():
 
 
 def jit(f: Callable | None = None, **options: Any) -> Any:
-    """`jax.jit`, with the quicker options wherever no transformation encloses the call.
+    """`jax.jit`, with a CPU's quicker options wherever no transformation encloses the call.
 
     `f` may mix dtypes even where the user has made their promotion strict.
     """
@@ -33,7 +33,8 @@ def jit(f: Callable | None = None, **options: Any) -> Any:
     @functools.wraps(f)
     @jax.numpy_dtype_promotion("standard")
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (outer if get_opaque_trace_state() == _UNTRANSFORMED else inner)(*args, **kwargs)
+        quicker = get_opaque_trace_state() == _UNTRANSFORMED and jax.default_backend() == "cpu"
+        return (outer if quicker else inner)(*args, **kwargs)
 
     return call
 

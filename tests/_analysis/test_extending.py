@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxcurv
-from jaxcurv._analysis.fitting import Fit
+from jaxcurv._analysis.fitting import Fitted
 from jaxcurv._analysis.laplace import CURVATURES
 from jaxcurv._core import trees
 from jaxcurv._estimation.ekfac import factors_of
@@ -52,7 +52,7 @@ class Shifted(Definite):
 def isotropic(fitting):
     space, previous = fitting.problem.space, fitting.previous
     value = fitting.run(factors_of).trace() / space.size
-    return Fit(Isotropic(value + (previous.value if previous else 0), space), 0.0, None)
+    return Fitted(Isotropic(value + (previous.value if previous else 0), space), 0.0, None)
 
 
 def test_a_new_curvature_serves_the_posterior_and_influence(x64, monkeypatch):

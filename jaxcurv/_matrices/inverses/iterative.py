@@ -1,7 +1,6 @@
 """Solves with a matrix that is known only by its products."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,10 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
-from jax.scipy.sparse import linalg as sparse
 from jax.typing import ArrayLike
 
 from jaxcurv._core import trees
@@ -23,10 +20,10 @@ from jaxcurv._matrices import health
 from jaxcurv._matrices.base import Matrix, check_damping, iterating
 from jaxcurv._matrices.factors import Eigenfactors, Factors
 from jaxcurv._matrices.function import as_matrix
-from jaxcurv._matrices.inverses import Inverse, Vectors
+from jaxcurv._matrices.inverses import Inverse, Vectors, krylov
 from jaxcurv._matrices.restricted import Restricted
 
-_GMRES_VECTORS = 50
+_METHODS = {"cg": krylov.conjugate_gradients, "gmres": krylov.gmres}
 
 
 class Solution(NamedTuple):
@@ -51,12 +48,15 @@ def solve(
 
     `method` is "cg" if the damped matrix is positive definite, and "gmres" if it may not be, as for
     a Hessian. `preconditioner` gets the same damping; pass `factors.eigh()` to share one
-    decomposition among solves. If the residual, measured afresh, exceeds `tol` (by default `√eps`),
-    `converged` is false, and outside `jit` it warns.
+    decomposition among solves.
+
+    It aims at a relative error of `tol`, by default `√eps`, in both `x` and the residual. Rounding
+    may leave `x` further off. If its error exceeds `√tol` or is unknown, or the residual exceeds
+    `tol`, `converged` is false, and outside `jit` it warns.
 
     The methods are those of Hestenes and Stiefel (1952), and of Saad and Schultz (1986).
     """
-    if method not in ("cg", "gmres"):
+    if method not in _METHODS:
         raise ValueError(f'method={method!r} is not known. Use "cg" or "gmres".')
     matrix = as_matrix(matrix, v)
     check_damping(damping)
@@ -69,12 +69,12 @@ def solve(
         matrix.space.check_same(preconditioner.space, "preconditioner", "matrix")
     tol, steps = tolerance(matrix, tol), positive_integer("max_steps", max_steps)
     leaves = matrix.space.read(v)
-    x, residual = _solve(matrix, leaves, damping, preconditioner, tol, method, steps)
-    remedy = 'Raise max_steps or damping, or pass a preconditioner or method="gmres".'
+    x, residual, converged = _solve(matrix, leaves, damping, preconditioner, tol, method, steps)
+    remedy = 'Raise max_steps or damping, pass a preconditioner or method="gmres", or use float64.'
     if not trees.is_traced(residual) and not np.isfinite(residual):
         remedy = _cause(matrix, preconditioner, x, leaves) or remedy
-    warn(residual <= tol, residual, "solve", remedy)
-    return Solution(matrix.space.write(x, v), residual, residual <= tol)
+    warn(converged, residual, "solve", remedy)
+    return Solution(matrix.space.write(x, v), residual, converged)
 
 
 def tolerance(matrix: Matrix, tol: float | None) -> float:
@@ -112,13 +112,11 @@ def unit_of(x: Array) -> Array:
 @precise("method", "steps")
 def _solve(
     matrix: Matrix, v: dict, damping: Any, preconditioner: Any, tol: float, method: str, steps: int
-) -> tuple[dict, Array]:
+) -> tuple[dict, Array, Array]:
     product = matrix.prepare()
     basis = preconditioner and preconditioner._decompose()
     whole = replicated(lambda v: {name: x.astype(matrix.space.dtype) for name, x in v.items()})
     b, unravel = ravel_pytree(whole(v))
-    size = unit_of(b)
-    b = b / size
 
     def product_of(x: Array) -> Array:
         return (ravel_pytree(product(unravel(x)))[0] + damping * x).astype(x.dtype)
@@ -126,40 +124,32 @@ def _solve(
     def inverse_of(x: Array) -> Array:
         return ravel_pytree(basis._solve(unravel(x), damping))[0].astype(x.dtype)
 
-    unit = unit_of(product_of(b))
+    unit = unit_of(product_of(b / unit_of(b)))
 
     def damped(x: Array) -> Array:
         return product_of(x) / unit
 
-    # The iteration's own residual drifts from the true one, so it aims lower.
-    options: dict[str, Any] = {"tol": tol / 2}
-    if basis:
-        own = unit_of(inverse_of(b))
-        options["M"] = lambda x: inverse_of(x) / own
-    if method == "gmres":
-        options |= {"restart": min(steps, _GMRES_VECTORS), "solve_method": "incremental"}
-        steps //= options["restart"]
-    on_host = matrix.streams and not trees.is_traced(unit)
-    solver = functools.partial(_on_host, method) if on_host else getattr(sparse, method)
-    x, _ = solver(damped, b, maxiter=steps, **options)
+    own = unit_of(inverse_of(b / unit_of(b))) if basis else 1
+
+    def solver(damped: Callable, b: Array) -> tuple[Array, Array]:
+        """Derivatives come here too, each with a right-hand side of its own size."""
+        size, least = unit_of(b), jnp.asarray(damping / unit, b.dtype)
+        inverse = (lambda x: inverse_of(x) / own) if basis else lambda x: x
+        x, error = krylov.solve(_METHODS[method], damped, inverse, b / size, least, tol, steps)
+        return x * size, error
+
+    size = unit_of(b)
+    b = b / size
+    if matrix.streams and not trees.is_traced(unit):
+        x, error = solver(damped, b)
+    else:
+        x, error = lax.custom_linear_solve(damped, b, solver, solver, method == "cg", has_aux=True)
     # The residual is that of what is returned, which may lie beyond the dtype's range.
     ratio = lax.optimization_barrier(size / unit)
     x = lax.optimization_barrier(x * ratio)
-    error = jnp.linalg.norm(damped(jnp.where(x == 0, 0, x / ratio)) - b)
-    return unravel(x), jnp.where(error == 0, 0, error / jnp.linalg.norm(b))
-
-
-def _on_host(method: str, product: Callable, b: Array, tol: float, **options: Any) -> tuple:
-    """SciPy's solver, whose loop runs in Python. JAX's always compile theirs."""
-
-    def operator(f: Callable) -> Any:
-        return scipy.sparse.linalg.LinearOperator(
-            (len(b), len(b)), lambda x: np.array(f(jnp.asarray(x, b.dtype))), dtype=b.dtype
-        )
-
-    options = {k: operator(x) if k == "M" else x for k, x in options.items() if k != "solve_method"}
-    x, _ = getattr(scipy.sparse.linalg, method)(operator(product), np.array(b), rtol=tol, **options)
-    return jnp.asarray(x, b.dtype), None
+    left = jnp.linalg.norm(damped(jnp.where(x == 0, 0, x / ratio)) - b)
+    residual = jnp.where(left == 0, 0, left / jnp.linalg.norm(b))
+    return unravel(x), residual, (residual <= tol) & (error <= tol**0.5)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -175,7 +165,9 @@ class Iterative(Inverse):
         remedy = 'Raise damping, or pass solver= with a "preconditioner", more "max_steps" or '
         remedy += '"method": "gmres".'
         warn(converged.all(), residuals, "A solve", remedy)
-        return x
+        if "max_steps" in self.options or not trees.is_traced(converged):
+            return x
+        return jax.tree.map(lambda y: jnp.where(converged.all(), y, jnp.nan), x)
 
 
 @iterating
