@@ -53,7 +53,8 @@ def spectra(p):
 
 
 def fit(p):
-    return jaxcurv.minimize(loss_fn, p, X, Y, bounds=(-9.0, 9.0))
+    curve = jaxcurv.curve_fit(lambda a, x: jnp.exp(a * x), 1.0, X, X).interval("params")
+    return jaxcurv.minimize(loss_fn, p, X, Y, bounds=(-9.0, 9.0)), curve
 
 
 def analyses(p):

@@ -200,3 +200,49 @@ def test_a_plain_function_is_a_matrix():
 def test_bad_input_is_explained(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(with_spectrum(SPECTRA["zero"])[0])
+
+
+def test_a_slightly_negative_eigenvalue_is_found_beside_large_ones_in_float32():
+    op, _ = with_spectrum(np.r_[-0.05, np.logspace(-2, 3, N - 1)], dtype=np.float32)
+    found = spectrum.eigenpairs(op, KEY, which="smallest")
+    assert found.converged and found.values[0] == pytest.approx(-0.05, abs=1e-3)
+
+
+@pytest.mark.parametrize("method", ["cg", "gmres"])
+def test_a_solve_goes_on_past_a_small_residual_and_says_if_it_could_not(method):
+    values = np.float32(np.r_[1e-2, np.logspace(0, 3, N - 1)])
+
+    @jax.jit(static_argnums=0)
+    def solved(steps):
+        return spectrum.solve(lambda x: values * x, values, 0.0, method=method, max_steps=steps)
+
+    assert solved(1000).converged
+    assert_close(solved(1000).x, np.ones(N), 1e-2)
+    short = solved({"cg": 60, "gmres": 28}[method])
+    assert short.residual < 3e-4 and abs(short.x[0] - 1) > 0.5 and not short.converged
+
+
+def test_the_gradient_through_gmres_is_in_proportion_to_a_small_vector():
+    values, v = np.linspace(1, 5, N, dtype="float32"), np.full(N, 1e-12, "float32")
+
+    def total(damping):
+        return spectrum.solve(lambda x: values * x, v, damping, method="gmres").x.sum()
+
+    assert jax.grad(total)(np.float32(1)) / 1e-12 == pytest.approx(
+        -np.sum((values + 1) ** -2), 1e-3
+    )
+
+
+def test_a_nan_ends_a_solve_over_a_data_set_at_once():
+    class Loader:
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return iter([(np.array([[1.0, np.nan]]),)])
+
+    data = jaxcurv.Dataset(loader := Loader())
+    op = jaxcurv.ggn(lambda w, x: jnp.mean((x @ w) ** 2), np.ones(2), data)
+    with pytest.warns(RuntimeWarning, match="did not converge"):
+        assert not spectrum.solve(op, np.ones(2), 0.1).converged
+    assert loader.passes < 10

@@ -1,10 +1,10 @@
-"""Times 2,000 small fits under `vmap`, beside a loop over SciPy and beside optimistix.
+"""Times 10,000 small fits under `vmap`, beside a loop over SciPy and beside optimistix.
 
     python -m benchmarks.fitting.many
 
 Each is a Gaussian peak on a background, with four parameters and 64 noisy points, in float64.
 SciPy's `lm` gets an exact Jacobian in NumPy and its default tolerances, and optimistix the same
-1e-8.
+1e-8. Only `curve_fit` computes the errors too.
 """
 
 import time
@@ -17,7 +17,7 @@ import scipy.optimize
 
 import jaxcurv
 
-T, START, COUNT = np.linspace(-4, 4, 64), np.array([1.0, 0.0, 1.0, 0.0]), 2000
+T, START, COUNT = np.linspace(-4, 4, 64), np.array([1.0, 0.0, 1.0, 0.0]), 10_000
 
 
 def residuals(p, y, np=jnp):
@@ -31,9 +31,8 @@ def jacobian(p, y, np):
 
 
 def by_jaxcurv(y):
-    return jaxcurv.minimize(
-        lambda p, y: jaxcurv.losses.l2_loss(residuals(p, y)).sum(), START, y
-    ).params
+    fit = jaxcurv.curve_fit(lambda p, _: residuals(p, 0), START, None, y, 0.05)
+    return jnp.append(fit.params, fit.errors)
 
 
 def by_optimistix(y):
@@ -49,8 +48,21 @@ def by_scipy(ys):
     return np.array([fit.x for fit in fits])
 
 
+def first_calls():
+    """Seconds for one fit with its errors, in this process's first call and with a new function."""
+    for _ in range(2):
+        start = time.perf_counter()
+        str(
+            jaxcurv.curve_fit(
+                lambda p, _: residuals(p, 0), START, None, residuals(START + 0.2, 0, np), 0.05
+            )
+        )
+        yield time.perf_counter() - start
+
+
 def main():
     jax.config.update("jax_enable_x64", True)
+    print("one fit: {:.2f} s, and again {:.3f} s".format(*first_calls()))
     rng = np.random.default_rng(0)
     truths = rng.uniform([0.5, -1, 0.5, -1], [3, 1, 1.5, 1], (COUNT, 4))
     ys = np.array([residuals(p, 0.05 * rng.normal(size=len(T)), np) for p in truths])

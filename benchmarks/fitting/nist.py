@@ -63,9 +63,7 @@ def main():
     parser.add_argument("folder", type=pathlib.Path)
     jax.config.update("jax_enable_x64", True)
     fits, errors = [], []
-    print(
-        "problem: digits, converged, Jacobians; SciPy's digits and Jacobians | deviations' digits"
-    )
+    print("problem: digits, converged, steps; SciPy's digits and Jacobians | deviations' digits")
     for path in sorted(parser.parse_args().folder.glob("*.dat")):
         *own, error = compare(path)
         cells = ("{:4.1f} {} {:3}; {:4.1f} {:3}".format(*x) for x in own)
@@ -78,7 +76,7 @@ def main():
         f"{len(errors)}"
     )
     print(
-        f"Jacobians: {steps.sum():.0f} and {counts.sum():.0f}; median ratio "
+        f"steps: {steps.sum():.0f} and {counts.sum():.0f}; median ratio "
         f"{np.median(steps / counts):.2f}"
     )
 

@@ -252,3 +252,67 @@ def test_the_guides_weight_decay_and_damping_give_the_posteriors_mode_and_influe
         score(curvature=jaxcurv.ekfac(line_loss, mode, X, Y), damping=decay) / 12, changes, 1e-5
     )
     assert_close(score(curvature=post.curvature, damping=n * decay) * n / 12, changes, 1e-5)
+
+
+def linear_loss(w, x, y):
+    return losses.l2_loss(x @ w, y).sum()
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("terms", [1, 2])
+def test_a_chain_of_posteriors_at_other_parameters_has_the_evidence_of_all_the_data(terms):
+    def loss_fn(w, x, y):
+        return sum(linear_loss(w, x[i::terms], y[i::terms]) for i in range(terms))
+
+    x, y, ws, post = normal(18, 4), normal(18, seed=1), normal(3, 4, seed=2), None
+    for w, rows in zip(ws, np.split(np.arange(18), 3), strict=True):
+        post = jaxcurv.laplace(loss_fn, w, x[rows], y[rows], previous=post)
+    noises = np.array([0.5, 2.0])[:terms]
+    rows, sigma = x / np.resize(noises, (18, 1)), np.resize(noises, 18)
+    joint = stats.norm.logpdf(y, x @ w, sigma).sum() - w @ w / 2
+    expected = joint - np.linalg.slogdet(np.eye(4) + rows.T @ rows)[1] / 2
+    assert_close(post.log_evidence(1.0, noise=noises), expected)
+
+
+def test_an_uncertain_shift_of_all_logits_changes_no_probability():
+    def logits(p, x):
+        return x @ p["w"] + p["shift"]
+
+    def loss_fn(p, x, y):
+        return losses.softmax_cross_entropy_with_integer_labels(logits(p, x), y).sum()
+
+    x = normal(300, 2)
+    params = {"w": normal(2, 3), "shift": 0.0}
+    post = jaxcurv.laplace(loss_fn, params, x, np.arange(300) % 3)
+    drawn = post.probabilities(logits, x[:9], 1e-3, key=jax.random.key(0), num_samples=4000)
+    np.testing.assert_allclose(post.probabilities(logits, x[:9], 1e-3), drawn, atol=0.01)
+
+
+@pytest.mark.slow
+@jax.enable_x64(False)
+def test_tuning_follows_the_targets_unit_and_a_traced_failure_is_nan():
+    x = normal(50, 3)
+    y = x.sum(1) + 0.3 * normal(50, seed=1)
+    tuned = jax.jit(lambda w, y: jaxcurv.laplace(linear_loss, w, x, y).tune_with_noise())
+    w = np.linalg.lstsq(x, y)[0]
+    (prior, noise), small = tuned(w, y), tuned(1e-12 * w, 1e-12 * y)
+    np.testing.assert_allclose(small, (1e24 * prior, 1e-12 * noise), 1e-2)
+    assert np.isnan(tuned(0 * w, 0 * y)).all()
+
+
+@jax.enable_x64(False)
+def test_a_curvature_whose_inverse_is_out_of_range_is_refused():
+    with pytest.raises(ValueError, match="float64"):
+        jaxcurv.laplace(linear_loss, np.ones(1), np.full((100, 1), 1e18), np.full(100, 1e18))
+
+
+@jax.enable_x64(False)
+def test_errors_in_any_units_survive_an_svd_that_loses_small_singular_values(monkeypatch):
+    def coarse(x):
+        values, vectors = jnp.linalg.eigh(x @ x.T)
+        return vectors[:, ::-1].round(6), jnp.sqrt(abs(values[::-1]))
+
+    monkeypatch.setattr(jnp.linalg, "svd", coarse)
+    x, units = normal(20, 7) + 1, 10.0 ** np.array([0, 12, 0, -6, 5, 1, -6])
+    errors = jaxcurv.laplace(linear_loss, np.zeros(7), x * units, np.zeros(20)).std(0.0)
+    assert_close(errors * units, np.sqrt(np.diag(np.linalg.inv(x.T @ x))), 1e-3)

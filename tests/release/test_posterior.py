@@ -1,5 +1,6 @@
 """A stored posterior opens in every later release. Never rewrite the files; add a new format."""
 
+import dataclasses
 import pathlib
 
 import jax
@@ -25,8 +26,9 @@ def fit(curvature):
 
 @pytest.mark.parametrize("curvature", ["kfac", "full"])
 def test_a_stored_posterior_gives_the_evidence_of_its_data(curvature):
+    outline = dataclasses.replace(jax.eval_shape(lambda: fit(curvature)), terms=None)
     with ocp.StandardCheckpointer() as checkpointer:
-        post = checkpointer.restore(FOLDER / curvature, jax.eval_shape(lambda: fit(curvature)))
+        post = checkpointer.restore(FOLDER / curvature, outline)
     a, theta = np.c_[np.ones(4), X], np.array([0.5, 1.0, -2.0])
     logdet = np.linalg.slogdet(np.eye(3) + a.T @ a / 0.25)[1]
     misfit = np.sum((a @ theta - Y[:, 0]) ** 2) / 0.25 + 4 * np.log(2 * np.pi * 0.25)
@@ -34,3 +36,5 @@ def test_a_stored_posterior_gives_the_evidence_of_its_data(curvature):
     assert post.log_evidence(1.0, noise=0.5) == pytest.approx(answer, rel=1e-5)
     np.testing.assert_allclose(post.curvature.to_dense(), a.T @ a, atol=1e-4)
     np.testing.assert_array_equal(post.params["w"], PARAMS["w"])
+    twice = jaxcurv.laplace(loss_fn, PARAMS, X, Y, previous=post)
+    assert twice.loss == pytest.approx(2 * post.loss) and twice.count == 8
