@@ -66,6 +66,13 @@ def fit(fit: Fit) -> Any:
         raise TypeError("fit is not one Fit. Pass what curve_fit returns, outside of vmap.")
     origin: Any = fit._origin
     model, x, y, sigma = origin.given.open()
+    with jax.default_matmul_precision("highest"):
+        now, then = 2 * origin.traced(fit.params)(origin.leaves), fit.chi_square
+    if abs(now - then) > 0.1 * then + 1e-3 * origin.spread.scale**2 and then > 1e-6:
+        raise ValueError(
+            "The model no longer gives this fit's curve. Something that it reads, such as a loop's "
+            "variable, has changed. Pass that in x, or plot before it changes."
+        )
     at_points = fit.propagate(
         lambda params: model(
             params, jax.tree.map(lambda z: jnp.asarray(z) if trees.is_array(z) else z, x)

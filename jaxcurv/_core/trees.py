@@ -71,6 +71,11 @@ def is_inexact(leaf: Any) -> bool:
     return isinstance(leaf, float | complex)
 
 
+def copied(tree: PyTree) -> PyTree:
+    """`tree`, with copies of NumPy's arrays, which their owner may go on to change."""
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
+
+
 def leaves_like(like: PyTree, tree: PyTree) -> list:
     """What `tree` holds where `like` has its leaves, be that `None` or a list."""
     found: list = []
@@ -194,7 +199,7 @@ class Static:
         except TypeError:
             # It may have changed since it was last seen, so it must match no compiled program.
             return cls(object(), value)
-        return cls((type(value), value), value)
+        return cls((type(value).__qualname__, value), value)
 
 
 @record

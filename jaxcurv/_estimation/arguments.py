@@ -63,15 +63,13 @@ def check_resolution(what: str, data: PyTree) -> None:
             )
 
 
-def one_batch(
-    f: Callable, params: PyTree, args: tuple, name: str = "batches", spread: bool = True
-) -> tuple:
+def one_batch(f: Callable, params: PyTree, args: tuple, name: str = "batches") -> tuple:
     """The first reading of `args` on which `f` can be traced, where there are several.
 
     A list of numbers or a table is an array, or else stays as it is. A lone tuple or list is one
-    argument, or else all of them if it may be `spread`.
+    argument, or else all of them.
     """
-    lone = args[0] if len(args) == 1 and spread else None
+    lone = args[0] if len(args) == 1 else None
     readings = [as_batch(args), as_batch(args, lists=False), args] if has_foreign(args) else [args]
     tuples = type(lone) is list and tuple in map(type, lone)
     readings += [as_batch(tuple(lone))] if type(lone) in (tuple, list) and not tuples else []  # type: ignore[arg-type]

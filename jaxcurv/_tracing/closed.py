@@ -32,6 +32,12 @@ def _outline(x: Any, others: list[Static]) -> Iterator[Hashable]:
         others.append(Static.of(x))
 
 
+def _callback(callback: Any) -> Hashable:
+    """A user's callback may compute anything. Equinox's, new in each trace, only raise errors."""
+    own = getattr(callback, "callback_func", callback)
+    return None if str(getattr(own, "__module__", "")).startswith("equinox") else Static.of(own)
+
+
 def _equations(jaxpr: Any, others: list[Static]) -> Iterator[Hashable]:
     numbers: dict[Any, int] = {}
 
@@ -47,6 +53,7 @@ def _equations(jaxpr: Any, others: list[Static]) -> Iterator[Hashable]:
     for eqn in jaxpr.eqns:
         rule = compat.library_rule(eqn)
         params = (rule, compat.body_of(eqn)) if rule else tuple(eqn.params.items())
+        yield _callback(eqn.params.get("callback"))
         yield eqn.primitive, *_outline(params, others), *atoms([*eqn.invars, *eqn.outvars])
     yield tuple(atoms(jaxpr.outvars))
 
@@ -104,7 +111,7 @@ class Closed:
         others: list[Static] = []
         outline = structure, tuple(map(id, kept)), *_equations(jaxpr, others)
         program = _Program(run, outline, others, jax.tree.structure(Bundle.of(f)))
-        return cls([*arrays, *given.arrays], program)
+        return cls(trees.copied([*arrays, *given.arrays]), program)
 
     def __call__(self, x: PyTree) -> PyTree:
         return self.program.run(x, self.arrays)

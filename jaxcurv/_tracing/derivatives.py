@@ -210,5 +210,18 @@ def pushforward(f: Callable, primals: tuple, first: PyTree) -> Callable:
         )
         return f(whole, *x[1:]), None
 
-    push = linearize(of_moving, (moving(primals[0]), *primals[1:])).push
+    x = moving(primals[0]), *primals[1:]
+    program = build(jax.make_jaxpr(of_moving)(x))
+    loops = any(map(_loops, program.ops))
+    if loops and not has_custom_vjp(program.ops):
+        # A loop cannot be transposed, and a product with its Jacobian can.
+        push = jax.linearize(lambda x: with_reverse_mode(of_moving)(x)[0], x)[1]
+    elif not loops or works(lambda x: linearize(of_moving, x).push(x), x):
+        push = linearize(of_moving, x).push
+    else:
+        raise ValueError(
+            "A fit's derivative needs the model's second derivatives, and the backward rule of a "
+            f"solver in it ({custom_rules(program)}) has none. In diffrax, pass "
+            "adjoint=ForwardMode()."
+        )
     return lambda first, *others: push((moving(first), *others))

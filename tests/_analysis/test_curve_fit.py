@@ -1,3 +1,5 @@
+import pickle
+
 import diffrax
 import iminuit
 import jax
@@ -121,6 +123,8 @@ def test_data_are_read_as_users_give_them():
     spellings = [
         (table.t, table.y, table.sigma),
         (list(range(30)), np.ma.array(counts, mask=gap), np.where(gap, 0, 100 * SIGMA).tolist()),
+        (np.ma.array(range(30), mask=gap), counts, 100 * SIGMA),
+        (range(30), table.y, table.sigma),
         (jnp.arange(30), jnp.array(counts), np.where(gap, np.nan, 100 * SIGMA)),
         (np.where(gap, np.nan, range(30)), np.where(gap, None, counts).tolist(), 100 * SIGMA),
     ]
@@ -239,6 +243,8 @@ def test_an_ode_with_diffraxs_default_adjoint_gives_the_closed_forms_fit():
         ({"bounds": {"tau": (2, 3)}}, "tau starts outside"),
         ({"bounds": {"tau": 3}}, "bounds of tau is not a pair"),
         ({"frozen": {"tau": 2.5}}, "frozen gives tau the value 2.5"),
+        ({"frozen": {"tau": 2}}, "frozen gives tau the value 2"),
+        ({"bounds": [(0, 2), (1, 9)]}, "list of pairs"),
         ({"frozen": True}, "frozen selects every parameter"),
     ],
 )
@@ -265,3 +271,65 @@ def test_a_height_of_zero_converges_only_if_the_peak_cannot_move():
     assert fit.converged and fit.params["height"] == 0
     fit = curve_fit(*problem, bounds=bounds)
     assert not fit.converged and fit.chi_square == pytest.approx(Y @ Y)
+
+
+def test_an_integer_start_hides_no_error_of_the_model():
+    with pytest.raises(jax.errors.TracerBoolConversionError):
+        curve_fit(lambda p, t: p[0] * t / max(p[1], 1e-9), [1, 1], T, Y)
+    with pytest.raises(KeyError, match="tau"):
+        curve_fit(decay, {"a": 1, "tua": 1, "c": 0}, T, Y)
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("model", [fits.two_decays, fits.two_lines], ids=lambda x: x.__name__)
+def test_parts_with_one_start_are_told_apart(model):
+    names, t = fits.MODELS[model].split(), 2.5 * T
+    truth = {name: np.mean(fits.RANGES[name]) for name in names}
+    start = {name: 5.0 if "place" in name else 1.0 for name in names}
+    fit = curve_fit(model, start, t, model(truth, t), 0.01)
+    assert fit.converged and fit.chi_square < 1e-12
+
+
+def test_a_pickled_fit_has_its_intervals_whatever_became_of_the_data():
+    fit = curve_fit(decay, START, T, y := Y.copy(), SIGMA)
+    expected = fit.interval("tau")
+    y[:] = 0
+    restored = pickle.loads(pickle.dumps(fit))
+    assert str(restored) == str(fit) and restored.interval("tau") == fit.interval("tau") == expected
+
+
+@pytest.mark.slow
+def test_an_interval_does_not_leap_over_a_pole():
+    def uptake(p, s):
+        return p["top"] * s / (p["k"] + s)
+
+    s = np.linspace(0.2, 2, 10)
+    y = uptake({"top": 10, "k": 9}, s)
+    low, high = curve_fit(uptake, {"top": 5, "k": 5}, s, y, 0.1).interval("k", 2)
+    shape = s / (low + s) / 0.1
+    assert y @ y / 0.01 - (shape @ y / 0.1) ** 2 / (shape @ shape) == pytest.approx(4)
+    assert 0 < low < 9 and high == np.inf
+
+
+@pytest.mark.slow
+def test_hubers_loss_is_fitted_from_where_every_point_is_an_outlier():
+    y = plain(T, 3, 0.5, 1.5) + 1e-4 * normal(30) + (T[5] == T)
+    fit = curve_fit(decay, START | {"c": -2.0}, T, y, 1e-4, loss="huber")
+    assert fit.converged
+    assert_close(fit.params, [3, 0.5, 1.5], 1e-3)
+
+
+@pytest.mark.slow
+def test_a_fit_through_a_solvers_loop_is_differentiated_or_the_remedy_is_named():
+    def height(y, adjoint):
+        def solved(p, t):
+            term, saved = diffrax.ODETerm(lambda t, u, _: -u), diffrax.SaveAt(ts=t)
+            problem = term, diffrax.Euler(), 0, 4, 0.5, p
+            return diffrax.diffeqsolve(*problem, saveat=saved, adjoint=adjoint, throw=False).ys
+
+        return curve_fit(solved, 1.0, np.arange(4.0), y).params
+
+    shape = 0.25 ** np.arange(4)
+    assert_close(jax.grad(height)(Y[:4], diffrax.ForwardMode()), shape / (shape @ shape))
+    with pytest.raises(ValueError, match="adjoint=ForwardMode"):
+        jax.eval_shape(jax.grad(lambda y: height(y, diffrax.RecursiveCheckpointAdjoint())), Y[:4])

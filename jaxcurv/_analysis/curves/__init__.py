@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,7 +14,7 @@ from jaxcurv._analysis.curves.fit import Fit, Origin
 from jaxcurv._analysis.curves.spread import Spread
 from jaxcurv._core import checks, kernels, trees
 from jaxcurv._core.trees import Bundle, PyTree
-from jaxcurv._estimation.arguments import check_integers, check_resolution, one_batch
+from jaxcurv._estimation.arguments import check_integers, check_resolution
 from jaxcurv.optim.minimize import problem, result
 from jaxcurv.optim.minimize.implicit import Leaves, ravel, solve, unravel
 
@@ -66,46 +65,32 @@ def curve_fit(
     """
     max_steps = checks.positive_integer("max_steps", max_steps)
     _check(model, params, loss, sigma)
-    x = data.unmasked(x)
-    params = problem.with_floats(
-        params, lambda p: model(p, *one_batch(model, p, (x,), spread=False))
-    )
+    params = problem.with_floats(params, lambda p: model(p, data.inputs(model, p, x)))
     every = problem.read_start(params)
     params = trees.with_leaves(params, every)
-    (x,) = one_batch(model, params, (x,), spread=False)
-    x = problem.with_floats(x, lambda x: _on(model, params, x))
+    x = problem.with_floats(data.inputs(model, params, x), lambda x: model(params, x))
     check_integers(Bundle.of(x))
     check_resolution("x", x)
     absolute = sigma is not None or loss == "poisson"
-    y, sigma = data.measurements(_on(model, params, x), y, sigma, loss)
+    y, sigma = data.measurements(data.outline(model, params, x), y, sigma, loss)
+    x, y = data.without_gaps(x, y)
     masks = problem.read_frozen(frozen, params, every)
     start = {name: leaf for name, leaf in every.items() if not problem.is_whole(masks[name])}
-
-    def compare(leaves: dict[str, Array], model: Callable, given: tuple) -> tuple:
-        curve = jax.tree.leaves(model(trees.with_leaves(given[0], leaves), given[1]))
-        points = zip(curve, *map(jax.tree.leaves, given[2:]), strict=True)
-        parts, counts = zip(*(chi_square.operands(loss, *z) for z in points), strict=True)
-        return list(map(jnp.concatenate, zip(*parts, strict=True))), sum(counts)
-
-    others = trees.with_leaves(params, dict.fromkeys(start, 0.0))
-    closed, leaves = problem.closed(compare, start, model, (others, x, y, sigma))
+    half, leaves = HalfChiSquare.of(loss, params, start, model, x, y, sigma)
     layout = tuple((name in start, leaf.size) for name, leaf in every.items())
     box = problem.read_box(bounds, masks, params, start)
     options = tuple(start), layout, absolute, max_steps
-    fit, broken = _fit(HalfChiSquare(closed, loss), leaves, box, *options)
+    fit, broken = _fit(half, leaves, box, *options)
     problem.check_start(fit.reason, fit.chi_square, broken, start)
     zeros = {name: np.zeros(leaf.shape, leaf.dtype) for name, leaf in every.items()}
     return dataclasses.replace(
         fit,
         params=trees.with_leaves(params, dict(zip(start, fit.params, strict=True))),
         errors=trees.with_leaves(params, zeros | dict(zip(start, fit.errors, strict=True))),
-        _origin=dataclasses.replace(fit._origin, given=Bundle.of((model, x, y, sigma))),
+        _origin=dataclasses.replace(
+            fit._origin, given=Bundle.of((model, *trees.copied((x, y, sigma))))
+        ),
     )
-
-
-def _on(model: Callable, params: PyTree, x: Any) -> PyTree:
-    """The shapes of the model's result."""
-    return jax.eval_shape(lambda given: model(*given.open()), Bundle.of((params, x)))
 
 
 def _check(model: Any, params: PyTree, loss: Any, sigma: Any) -> None:

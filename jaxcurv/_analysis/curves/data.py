@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcurv._core import trees
-from jaxcurv._core.trees import PyTree
-from jaxcurv._estimation.arguments import check_resolution
+from jaxcurv._core.trees import Bundle, PyTree
+from jaxcurv._estimation.arguments import as_batch, check_resolution, holds_numbers
+from jaxcurv._tracing import derivatives
 from jaxcurv.optim.minimize.problem import spread
 
 
@@ -22,6 +23,44 @@ def unmasked(tree: PyTree) -> PyTree:
         return np.where(x.mask, np.nan, x.data) if np.ma.is_masked(x) else x.data
 
     return jax.tree.map(filled, tree)
+
+
+def outline(model: Callable, params: PyTree, x: Any) -> PyTree:
+    """The shapes of the model's result."""
+    return jax.eval_shape(lambda given: model(*given.open()), Bundle.of((params, x)))
+
+
+def inputs(model: Callable, params: PyTree, x: Any) -> Any:
+    """The first reading of `x` that the model takes: its lists, or all of it, as arrays."""
+    x = unmasked(x)
+    readings = [as_batch((x,))[0], as_batch((x,), lists=False)[0]]
+    if hasattr(x, "columns"):
+        readings.append({name: np.asarray(x[name]) for name in x.columns})
+    if isinstance(x, range) or (type(x) is tuple and holds_numbers(list(x))):
+        readings.insert(0, np.asarray(x))
+    takes = (
+        y for y in readings if derivatives.works(lambda y=y: outline(model, params, y) is None)
+    )
+    return readings[0] if trees.is_array(x) else next(takes, readings[0])
+
+
+def without_gaps(x: Any, y: PyTree) -> tuple[Any, PyTree]:
+    """Leaves out the points whose `x` is NaN, and gives them a neighbour's, which has a slope."""
+    arrays = [z for z in jax.tree.leaves(x) if np.ndim(z)]
+    if (
+        trees.is_traced(arrays)
+        or not trees.is_array(y)
+        or {len(z) for z in arrays} != set(y.shape[:1])
+    ):
+        return x, y
+    rows = [np.isnan(z).reshape(len(z), -1).any(1) for z in arrays if trees.is_inexact(z)]
+    if not (gaps := np.any(rows, 0)).any() or gaps.all():
+        return x, y
+    sources = np.maximum.accumulate(np.where(gaps, gaps.argmin(), np.arange(len(gaps))))
+    x = jax.tree.map(
+        lambda z: z[np.where(gaps, sources, np.arange(len(z)))] if np.ndim(z) else z, x
+    )
+    return x, y + np.where(gaps, np.nan, 0).reshape(-1, *[1] * (y.ndim - 1)).astype(y.dtype)
 
 
 def _numbers(what: str, x: Any) -> Any:

@@ -23,6 +23,7 @@ from jaxcurv.optim.minimize.result import Reason
 
 # The table lists this many entries, and this many correlations of at least this size.
 _ROWS, _PAIRS, _STRONG = 100, 10, 0.8
+_IN_FLOAT32 = "Parameters that nearly stand in for each other may be determined in float64."
 
 
 @trees.record
@@ -42,6 +43,12 @@ class Origin:
     given: Bundle | None
     names: tuple[str, ...] = jax.tree.static()
     max_steps: int = jax.tree.static()
+
+    def traced(self, params: PyTree) -> HalfChiSquare:
+        """The loss, from the model as it is now."""
+        assert self.given is not None
+        start = dict(zip(self.names, self.leaves, strict=True))
+        return HalfChiSquare.of(self.loss.kind, params, start, *self.given.open())[0]
 
     def places(self) -> dict[str, np.ndarray]:
         """Where each leaf's entries are in the vector of them all."""
@@ -114,7 +121,13 @@ class Fit:
         if leaf not in origin.names:
             return (jnp.asarray(leaves[leaf])[index],) * 2
         places = origin.places()[leaf][index]
-        problem = origin.loss, origin.leaves, origin.box, origin.spread, origin.size
+        problem = (
+            origin.traced(self.params) if origin.loss.compare is None else origin.loss,
+            origin.leaves,
+            origin.box,
+            origin.spread,
+            origin.size,
+        )
         low, high = profile.ends(*problem, places.ravel(), 1.0 * sigmas, max_steps=origin.max_steps)
         return low.reshape(places.shape), high.reshape(places.shape)
 
@@ -145,6 +158,7 @@ class Fit:
         notes = [
             "" if self.converged else f"Not converged. {self.reason}",
             f"{len(entries) - _ROWS:,} more entries are not shown." * (len(entries) > _ROWS),
+            _IN_FLOAT32 * any(x.dtype == np.float32 and np.isinf(x).any() for x in errors.values()),
             _strong(np.asarray(self.correlation), [label for label, *_ in entries]),
         ]
         return Table(caption, [row(*x) for x in entries[:_ROWS]], "\n".join(filter(None, notes)))

@@ -13,7 +13,7 @@ from jaxcurv.optim.minimize import result
 from jaxcurv.optim.minimize.implicit import Leaves, ravel, solve, unravel
 
 # The most fits for one end. Until the end is passed, each goes at most this many times as far.
-_FITS, _GROWTH = 60, 4.0
+_FITS, _GROWTH = 100, 1.5
 
 
 class _Search(NamedTuple):
@@ -67,18 +67,24 @@ def ends(
             secant = trial + (sigmas - rise) * linalg.ratio(
                 1, (rise - old.rise) / (trial - old.last), jnp.inf
             )
-            far = jnp.minimum(_GROWTH * trial, room)
+            # A pole or a barrier may lie ahead, most of all at 0, so the search walks there.
+            stride = jnp.maximum(abs(value) / 2, jnp.maximum(guess / 20, 2 * eps * abs(centre)))
+            far = jnp.minimum(jnp.minimum(_GROWTH * trial, trial + stride), room)
             otherwise = jnp.where(jnp.isinf(outer), far, (inner + outer) / 2)
             usable = (inner < secant) & (secant < jnp.where(jnp.isinf(outer), far, outer))
             found = abs(rise - sigmas) <= eps**0.5 * sigmas
             following = jnp.where(found, trial, jnp.where(usable, secant, otherwise))
-            done = (place(following) == value) | (outer - inner <= eps**0.5 * inner)
+            done = (
+                (place(following) == value) & (found | (trial >= room) | jnp.isfinite(outer))
+            ) | (outer - inner <= eps**0.5 * inner)
             x = jnp.where(within, point.x, old.x)
             return _Search(old.fits + 1, following, inner, outer, trial, rise, x, done)
 
         zero = jnp.zeros_like(centre)
         guess = jnp.where(jnp.isinf(errors[index]), abs(centre) + (centre == 0), errors[index])
-        trial = jnp.minimum(jnp.maximum(sigmas * guess, eps * abs(centre)), room)
+        trial = jnp.minimum(
+            jnp.maximum(jnp.minimum(sigmas, 1 / 4) * guess, 4 * eps * abs(centre)), room
+        )
         still = (guess == 0) | (room == 0) | ~jnp.isfinite(spread.scale)
         first = _Search(zero, trial * (guess != 0), zero, zero + jnp.inf, zero, zero, best, still)
         found = lax.while_loop(lambda x: ~x.done & (x.fits < _FITS), improve, first)

@@ -20,7 +20,7 @@ from jaxcurv._estimation.options import Options, selection
 from jaxcurv._estimation.passes import outline
 from jaxcurv._layers.plan import Plan
 from jaxcurv.optim import inputs
-from jaxcurv.optim.kfac import orthogonal, sources
+from jaxcurv.optim.kfac import orthogonal, small_inputs, sources
 from jaxcurv.optim.kfac.curvature import Curvature, Refresher
 from jaxcurv.optim.kfac.feedback import FIRST_GAIN, Feedback, first_gain, predicted_change
 from jaxcurv.optim.kfac.momentum import Momentum
@@ -29,6 +29,9 @@ from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.sources import Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 from jaxcurv.optim.kfac.steps import Proposal, StepRule, given_or
+
+# A gradient leaps at this many times the momentum, and a loss at this many times the first.
+LEAP = 10
 
 
 class ScaleByKfacState(NamedTuple):
@@ -199,7 +202,8 @@ class Descent:
         source = sources.source(self.scaling.options, grads, params, *given)
         weights = {k: x for k, x in inputs.floats(inputs.required(params)).items() if k in grads}
         inputs.check_state(old.momentum, grads)
-        roles = Roles.of(source.plan or self.scaling.plan(params, grads))
+        plan = source.plan or self.scaling.plan(params, grads)
+        roles = Roles.of(plan, source.plan is not None, source.axis_name)
         damping_scale = self.rule.damping_scale(roles, old.feedback)
         shards = Shards.of(list(grads.values()))
         masked = set(selection("mask", self.mask, params)) & grads.keys()
@@ -209,7 +213,7 @@ class Descent:
         )
 
         def advance(curvature: Curvature, finite: Array, inverted: Array | None) -> tuple:
-            stacked, rate, gain, good = step(
+            stacked, rate, gain, good, leaps = step(
                 old._replace(curvature=curvature), grads, weights, finite
             )
             state = _advanced(old, curvature, good)._replace(
@@ -223,6 +227,10 @@ class Descent:
                 measure = functools.partial(self._measure, source, roles, state, grads, stacked)
                 measured = lax.cond(good & inverted, measure, lambda: measured)
             state = state._replace(reduction_ratio=measured[0], feedback=measured[1])
+            # A gradient or a loss that leaps shows that the data or the curvature have changed.
+            leaps |= measured[1].recent_loss > LEAP * old.feedback.first_loss
+            hurried = self.scaling.refresher.hurried(state.curvature, good & leaps, state.count)
+            state = state._replace(curvature=hurried)
             return stacked, rate, good, state
 
         stacked, rate, good, state = self.scaling.refresher.update(
@@ -248,8 +256,9 @@ class Descent:
         grads: Named,
         weights: Named,
         finite: Array,
-    ) -> tuple[Named, Array, Array, Array]:
-        """The stacked step, its learning rate, the next gain, and whether the step counts."""
+    ) -> tuple[Named, Array, Array, Array, Array]:
+        """The stacked step, its learning rate, the next gain, whether the step counts, and whether
+        the gradient has leapt."""
         count, inverses = state.count, state.curvature.inverses
         smoothed = self.momentum.smooth(count, state.momentum, grads)
         u, direction, quadratic = self.scaling.precondition(stacks, inverses, smoothed, shards)
@@ -293,11 +302,19 @@ class Descent:
             return {k: own[k][:, None].astype(x.dtype) * x for k, x in matrices.items()}
 
         steps = times(rates.blocks, direction)
+        if rates.radius is not None:
+            factors, stacked = stacks.factors(state.curvature.statistics), stacks.gather(weights)
+            radii = stacks.split(share * rates.radius + jnp.zeros_like(rates.blocks))
+            biased = stacks.split(stacks.each(lambda _, x: x.bias is not None))
+            for k in (k for k in steps if inverses[k]["a"].ndim == 3):
+                own = stacked[k], factors[k].a, inverses[k]["a"], radii[k], biased[k]
+                steps[k] = small_inputs.limited(steps[k], *own)
         if rates.shrinking is not None:
             shrunk = {k: x if k in masked else jnp.zeros_like(x) for k, x in weights.items()}
             steps = jax.tree.map(jnp.add, steps, times(rates.shrinking, stacks.gather(shrunk)))
         steps = {name: jnp.where(good, x, 0) for name, x in steps.items()}
-        return steps, jnp.asarray(share * rates.learning_rate), rates.gain, good
+        leaps = LEAP * abs(overlap.sum()) < quadratic.sum()
+        return steps, jnp.asarray(share * rates.learning_rate), rates.gain, good, leaps
 
     def _orthogonalized(self, stacks: Stacks, roles: Roles, inverses: Inverses) -> np.ndarray:
         """Which matrices to orthogonalise. Tables and output layers gain nothing by it."""

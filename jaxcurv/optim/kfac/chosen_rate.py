@@ -66,7 +66,8 @@ class ChosenRate(steps.StepRule):
         A cross-entropy takes its curvature down with it, and the damping too, which would let it
         fit the noise of single examples. There the multiplier undoes that fall.
         """
-        return feedback.fall if roles.saturating else feedback.remaining
+        share = 0 if roles.saturating is None else roles.saturating
+        return feedback.fall**share * feedback.remaining ** (1 - share)
 
     def loss_ceiling(self, model: Model, axis_name: replicas.AxisName) -> Array | float:
         """The loss of even odds, `Σ w log(classes)`, if all losses are cross-entropies.
@@ -110,13 +111,19 @@ class ChosenRate(steps.StepRule):
         part = jnp.where(stacks.among(roles.tables) & ~linear, TABLE_STEP, 1)
         rates = jnp.minimum(part * jnp.minimum(longest, constrained), trusted)
         shrinking = None
-        if roles.saturating and not given:
+        if roles.saturating is not None and not given:
             # Noisy steps inflate the weights until units saturate. This offsets them.
-            noise = min(LOSSES_PER_ROW / roles.losses_per_row, 1)
+            noise = roles.saturating * min(LOSSES_PER_ROW / roles.losses_per_row, 1)
             # A direction whose length overflows has a rate of 0, and their product is NaN.
             spared = linear | stacks.is_vector | (rates == 0)
             shrinking = jnp.where(spared, 0, noise * (rates * per_size) ** 2)
-        return Rates(rates, shrinking, jnp.minimum(stride * newton, constrained), gain)
+        return Rates(
+            rates,
+            shrinking,
+            jnp.minimum(stride * newton, constrained),
+            gain,
+            None if given else radius,
+        )
 
 
 def _radius(stacks: Stacks, roles: Roles, proposal: Proposal, gain: Array, stride: Array) -> Array:
@@ -129,9 +136,9 @@ def _radius(stacks: Stacks, roles: Roles, proposal: Proposal, gain: Array, strid
     rows = proposal.rows * ~(stacks.among(roles.linear | roles.tables) | stacks.is_vector)
     parts = np.minimum(THIN * stacks.shapes.min(1) / stacks.shapes.max(1), 1)
     scale = RADIUS / jnp.sqrt(jnp.maximum(linalg.ratio(jnp.sum(rows * parts), rows.max()), 1))
-    if roles.saturating:
+    if roles.saturating is not None:
         # Once the data are separated, Newton's step widens the margins at a constant pace.
-        scale *= proposal.feedback.remaining
+        scale *= proposal.feedback.remaining**roles.saturating
     # Gradients that agree have little noise, whatever the batch's size.
     least = jnp.minimum(gain, 1) * jnp.clip(proposal.agreement / STEADY, 0, 1)
     quiet = jnp.sqrt(jnp.minimum(proposal.rows / ENOUGH_ROWS, 1))
@@ -145,9 +152,11 @@ def _output_limit(
 
     The outputs are linear in its step, so only the loss's own curvature can mislead.
     """
-    if roles.saturating:
-        longest = LOGIT_RADIUS * radius * proposal.feedback.excess * np.sqrt(stacks.shapes[:, 1])
-        return linalg.ratio(longest, proposal.output_change(), jnp.inf)
     # The fall that the gradient predicts is at most the first loss, once that is measured.
     first_loss, fall = proposal.feedback.first_loss, newton * proposal.quadratic
-    return jnp.where(first_loss > 0, linalg.ratio(first_loss, fall, jnp.inf), usual)
+    limit = jnp.where(first_loss > 0, linalg.ratio(first_loss, fall, jnp.inf), usual)
+    if roles.logits is None:
+        return limit
+    longest = LOGIT_RADIUS * radius * proposal.feedback.excess * np.sqrt(stacks.shapes[:, 1])
+    of_logits = linalg.ratio(longest, roles.logits * proposal.output_change(), jnp.inf)
+    return jnp.minimum(of_logits, linalg.ratio(limit, jnp.asarray(1 - roles.logits), jnp.inf))

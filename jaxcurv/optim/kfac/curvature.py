@@ -71,6 +71,13 @@ class Refresher:
         damping, *due = (jnp.zeros((), x) for x in (dtype, jnp.int32, jnp.int32))
         return Curvature(*self.running.init(outline, dtype), inverses, damping, *due)
 
+    def hurried(self, state: Curvature, stale: Array, count: Array) -> Curvature:
+        """`state`, with a refresh due at `count` if it is `stale` and no period is given."""
+        if self.statistics_period is not None or self.inverse_period is not None:
+            return state
+        due = (jnp.where(stale, count, x) for x in (state.statistics_due, state.inverses_due))
+        return state._replace(statistics_due=next(due), inverses_due=next(due))
+
     def update(
         self,
         state: Curvature,

@@ -16,8 +16,8 @@ FIRST_GAIN = 0.06
 STEADY = 0.7
 # A step whose reduction ratio is below this one clearly raised its own batch's loss.
 HARMFUL = -0.5
-# One batch may be odd, so a measurement at most doubles `first_loss` and quarters `recent_loss`.
-MOST_RISE, MOST_FALL = 2, 4
+# One batch may be odd, so a measurement at most quarters `recent_loss`.
+MOST_FALL = 4
 # A fit counts as nearing exactness once its loss has fallen by this factor.
 FITTED = 10
 # Logits count as far off once the loss is this many times the first.
@@ -69,8 +69,9 @@ class Feedback(NamedTuple):
     def after_loss(self, loss: Array, ratio: Array, ceiling: Array | float) -> "Feedback":
         """Takes in a batch's loss, its step's reduction ratio, and a bound on `first_loss`."""
         scale = jnp.minimum(abs(loss), ceiling).astype(self.first_loss.dtype)
-        # A loss that can be negative may start near zero, so its scale can grow.
-        first = jnp.clip(scale, self.first_loss, MOST_RISE * self.first_loss)
+        # The targets may grow, and a loss that can be negative may start near zero. One batch may
+        # be odd, so a rise counts once two measurements show it.
+        first = jnp.maximum(self.first_loss, jnp.minimum(scale, self.recent_loss))
         # A slight rise says nothing where the gradients come from more than this batch.
         gain = jnp.where(ratio < HARMFUL, self.gain / 2, self.gain)
         return Feedback(

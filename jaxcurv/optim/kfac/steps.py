@@ -59,12 +59,14 @@ class Rates(NamedTuple):
         shrinking: For each matrix, the share of its weights to take away; `None` for none at all.
         learning_rate: The one to report, and to decay the weights by.
         gain: The next `Feedback.gain`.
+        radius: That of the rows of small inputs, if they have one.
     """
 
     blocks: Array
     shrinking: Array | None
     learning_rate: Array
     gain: Array
+    radius: Array | None = None
 
 
 class StepRule(abc.ABC):

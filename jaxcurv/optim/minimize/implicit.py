@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +12,13 @@ from jax.custom_derivatives import zero_from_primal
 from jaxcurv._core import linalg, trees
 from jaxcurv._estimation.options import Options
 from jaxcurv._tracing import derivatives
-from jaxcurv.optim.minimize.point import Box, Point
-from jaxcurv.optim.minimize.search import search
+from jaxcurv.optim.minimize.point import Box
+from jaxcurv.optim.minimize.saddles import search_past_saddles
+from jaxcurv.optim.minimize.search import Solution
 from jaxcurv.optim.objective import Objective
 
 Leaves = list[Array]
 _GROUP = 16
-
-
-class Solution(NamedTuple):
-    """Of the `point`, only `x`, `loss` and `size` have derivatives."""
-
-    point: Point
-    steps: Array
-    reason: Array
-    broken: Array
 
 
 def ravel(leaves: Leaves) -> Array:
@@ -43,7 +35,10 @@ def unravel(x: Array, like: Leaves) -> Leaves:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def solve(loss: Callable[[Leaves], Array], start: Leaves, box: Box, max_steps: int) -> Solution:
-    """Minimises `loss`, which is a pytree of arrays, within the `box` of the raveled `start`."""
+    """Minimises `loss`, which is a pytree of arrays, within the `box` of the raveled `start`.
+
+    Of the point, only `x`, `loss` and `size` have derivatives.
+    """
     run = functools.partial(_search, max_steps=max_steps)
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves((loss, start, box))]
     alone = all(x.empty for x in meshes) and jax.default_backend() == "cpu"
@@ -57,7 +52,7 @@ def _search(loss: Callable, start: Leaves, box: Box, max_steps: int) -> Solution
         leaves, options = unravel(x, start), Options(loss, "exact_GGN")
         return Objective("minimize", options, leaves, (), trees.named_leaves(leaves))
 
-    return Solution(*search(around, ravel(start), box, max_steps))
+    return search_past_saddles(around, ravel(start), box, max_steps)
 
 
 def _in_groups(f: Callable) -> Callable:

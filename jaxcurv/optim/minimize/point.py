@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
@@ -69,10 +70,13 @@ def _with_hessian(root: Array, hessian: Array, eps: float) -> Array:
     return triangle((jnp.sqrt(abs(values))[:, None] * vectors.T * sizes[None]) @ right)
 
 
-def _determined(root: Array, misfit: Array, rest: Array | None, eps: float) -> tuple[Array, Array]:
+def _determined(
+    root: Array, misfit: Array, rest: Array | None, eps: float
+) -> tuple[Array, Array, Array]:
     """`(S, c)` for which `‖c + Sy‖² / 2` is `‖misfit + Ry‖² / 2 + restᵀy` but for a constant.
 
-    Along a direction in which `R` is rounding and the loss has no slope, `S` forbids a step.
+    Along a direction in which `R` is rounding and the loss has no slope, `S` forbids a step. The
+    last result is a mixture of those directions.
     """
 
     def by_svd(carry: tuple) -> tuple:
@@ -82,12 +86,17 @@ def _determined(root: Array, misfit: Array, rest: Array | None, eps: float) -> t
         flat = lost & (abs(others) <= eps ** (2 / 3))
         values = jnp.where(flat, 1, jnp.maximum(values, eps))
         along = jnp.where(lost, 0, misfit @ left) + jnp.where(flat, 0, others / values)
-        return ill & False, values[:, None] * right, along
+        mixture = right.T @ (
+            flat * (right @ np.cos(np.arange(1, len(root) + 1) ** 2).astype(root.dtype))
+        )
+        return ill & False, values[:, None] * right, along, mixture
 
     ill = abs(jnp.diagonal(root)).min() < eps**0.5
     plain = misfit if rest is None else misfit + solve_triangular(root, rest, trans=1)
     # Under `vmap` a `cond` runs both branches, but a loop only runs if some fit needs it.
-    return lax.while_loop(lambda carry: carry[0], by_svd, (ill, root, plain))[1:]
+    return lax.while_loop(
+        lambda carry: carry[0], by_svd, (ill, root, plain, jnp.zeros_like(plain))
+    )[1:]
 
 
 class Point(NamedTuple):
@@ -99,6 +108,7 @@ class Point(NamedTuple):
         free: The entries that affect the loss, and that no bound holds back.
         root: `S`, which forbids a step in the other entries.
         misfit: `c`.
+        flat: A `y` that changes no output to the first order; zero if there is none.
         columns: The `R` of `J / lengths`, over all entries.
     """
 
@@ -109,6 +119,7 @@ class Point(NamedTuple):
     free: Array
     root: Array
     misfit: Array
+    flat: Array
     columns: Array
 
     @classmethod
@@ -150,8 +161,15 @@ class Point(NamedTuple):
             misfit, rest = 0 * misfit, slope
         if box is not None:
             root, misfit = restricted(root, misfit, free, 0.0)
-        root, misfit = _determined(root, misfit, None if rest is None else free * rest, eps)
-        return cls(x, loss, size, lengths, free, root, misfit, columns)
+        root, misfit, flat = _determined(root, misfit, None if rest is None else free * rest, eps)
+        return cls(x, loss, size, lengths, free, root, misfit, flat, columns)
+
+    @classmethod
+    def blank(cls, x: Array) -> "Point":
+        """One that is not evaluated yet."""
+        zeros = jnp.zeros_like(x)
+        zero, square = zeros[0], jnp.diag(zeros)
+        return cls(x, zero, zero, zeros, zeros > 0, square, zeros, zeros, square)
 
     @property
     def gain(self) -> Array:
@@ -161,9 +179,9 @@ class Point(NamedTuple):
 
 def restricted(root: Array, misfit: Array, free: Array, damping: Array | float) -> tuple:
     """The triangular form of `‖misfit + root · y‖² + damping · ‖y‖²` in the `free` entries."""
-    top = jnp.hstack([jnp.where(free[None], root, 0), misfit[:, None]])
+    own = jnp.hstack([jnp.where(free[None], root, 0), misfit[:, None]])
     weights = jnp.where(free, jnp.sqrt(damping), 1).astype(root.dtype)
-    factor = triangle(
-        jnp.vstack([top, jnp.eye(len(top), len(top) + 1, dtype=root.dtype) * weights[:, None]])
-    )
+    # With a large damping below them, the reflections would lose the small rows by cancellation.
+    first = jnp.eye(len(own), len(own) + 1, dtype=root.dtype) * weights[:, None]
+    factor = triangle(jnp.vstack([first, own]))
     return factor[:-1, :-1], factor[:-1, -1]

@@ -42,8 +42,9 @@ def with_floats(tree: PyTree, f: Callable[[PyTree], Any]) -> PyTree:
         return derivatives.works(lambda x: Bundle.of(f(x.open())), Bundle.of(replace(leaves)))
 
     found, replace = trees.select(tree, is_integer)
-    floats = [_xp(x).asarray(x, float) for x in found]
-    if not found or takes(floats):
+    floats = [float(x) if type(x) is int else _xp(x).asarray(x, float) for x in found]
+    # If `f` fails either way, its error will come again.
+    if not found or takes(floats) or not takes(found):
         return replace(floats)
     for i, x in enumerate(floats):
         found = trial if takes(trial := [*found[:i], x, *found[i + 1 :]]) else found
@@ -56,7 +57,7 @@ def spread(prefix: Any, tree: PyTree) -> PyTree:
     A list and an array may stand for each other.
     """
     if type(prefix) in (list, tuple) and jax.tree_util.all_leaves([tree]):
-        return _xp(prefix).asarray(prefix)
+        return prefix
     vector = trees.is_array(prefix) and prefix.ndim == 1
     if type(tree) in (list, tuple) and (
         type(prefix) in (list, tuple) or (vector and not any(map(np.shape, tree)))
@@ -101,6 +102,10 @@ def _shaped(what: str, values: Named, start: Named, default: Any, remedy: str) -
     found = {}
     for name, x in start.items():
         value = default if values.get(name) is None else values[name]
+        if type(value) in (list, tuple):
+            value = jax.tree.map(
+                lambda y: default if y is None else y, value, is_leaf=lambda y: y is None
+            )
         dtype = bool if default is False else x.dtype
         try:
             with np.errstate(over="ignore"):
@@ -122,7 +127,7 @@ def read_frozen(frozen: Any, params: PyTree, start: Named) -> Named:
     else:
         values = _by_leaf("frozen", frozen, params, remedy)
     for name, value in values.items():
-        if value is not None and _xp(value).asarray(value).dtype.kind not in "biu":
+        if value is not None and _xp(value).asarray(value).dtype != bool:
             raise TypeError(f"frozen gives {name} the value {value!r}. {remedy}")
     masks = _shaped("frozen", values, start, False, remedy)
     if all(map(is_whole, masks.values())):
@@ -151,6 +156,8 @@ def _read_bounds(bounds: Any, params: PyTree, start: Named) -> list[Named]:
             k: pair(x, f"The bounds of {k}") for k, x in _by_name("bounds", bounds, params).items()
         }
         sides = [{name: x[i] for name, x in pairs.items()} for i in range(2)]
+    elif type(bounds) is list and all(type(x) is tuple for x in bounds):
+        raise TypeError(f"bounds is a list of pairs, which could be read in two ways. {remedy}")
     else:
         given = (None, None) if bounds is None else pair(bounds, "bounds")
         sides = [_by_leaf("bounds", x, params, remedy) for x in given]

@@ -34,6 +34,15 @@ _TRIALS = 80
 _RUNNING = -1
 
 
+class Solution(NamedTuple):
+    """Where a search ended, with the reason's code and the entries whose slope was not finite."""
+
+    point: Point
+    steps: Array
+    reason: Array
+    broken: Array
+
+
 class _State(NamedTuple):
     """The `radius` and the `noise` are in the units of the `point`.
 
@@ -61,9 +70,9 @@ class _State(NamedTuple):
 
 
 def search(
-    around: Callable[[Array], Objective], start: Array, box: Box, max_steps: int
-) -> tuple[Point, Array, Array, Array]:
-    """The last point, the number of steps, the reason's code, and the entries that are `broken`.
+    around: Callable[[Array], Objective], start: Array, box: Box, max_steps: Any
+) -> Solution:
+    """The descent from `start`.
 
     Each round evaluates the loss and its Jacobian together, so the model is compiled once.
     """
@@ -87,19 +96,16 @@ def search(
         )
         corrects &= _is_finite(new) & (old.step.promise > objective.eps**0.5)
         back = CORRECTION * old.step.length * point.size / new.size
-        base = _either(corrects, old._replace(point=new, radius=back), state)
+        base = either(corrects, old._replace(point=new, radius=back), state)
         step = within(base.point, _weights(base, objective.eps), base.radius, box, state.steep)
         again = old._replace(step=old.step._replace(x=step.x))
-        return _either(corrects, again, state._replace(step=step))._replace(
+        return either(corrects, again, state._replace(step=step))._replace(
             corrected=corrects * (old.corrected + 1)
         )
 
-    # JAX 0.10 cannot map a loop over a mesh if it starts from an array of NumPy's, which has none.
-    start += jnp.zeros(start.shape, start.dtype)
     zeros = jnp.zeros_like(start)
-    zero, square = zeros[0], jnp.diag(zeros)
+    zero, point = zeros[0], Point.blank(start)
     count = zero.astype(jnp.int32)
-    point = Point(start, zero, zero, zeros, zeros > 0, square, zeros, square)
     typical = jnp.where(start == 0, jnp.inf, abs(start))
     step = Step(start, zero, zero, zero > 0)
     first = _State(
@@ -117,10 +123,11 @@ def search(
         count,
     )
     end = lax.while_loop(lambda x: x.reason == _RUNNING, advance, first)
-    return end.point, end.steps - 1, end.reason, end.broken
+    return Solution(end.point, end.steps - 1, end.reason, end.broken)
 
 
-def _either(condition: Array, x: Any, y: Any) -> Any:
+def either(condition: Array, x: Any, y: Any) -> Any:
+    """The pytree `x` if the condition holds, and else `y`."""
     return jax.tree.map(functools.partial(jnp.where, condition), x, y)
 
 
@@ -184,7 +191,7 @@ def _judged(old: _State, new: Point, fall: Array, eps: float, height: int, box: 
     radius = jnp.where(taken & (ratio >= POOR), longer, shorter) / jnp.where(taken, shrink, 1)
     radius = jnp.where(first, jnp.sqrt(2 * new.gain).clip(max=1), radius)
 
-    point = _either(taken, new, point)
+    point = either(taken, new, point)
     # How far the rounding of the parameters moves the residuals, in units of `eps`.
     extent = jnp.linalg.norm(jnp.where(point.free, point.lengths * point.x / point.size, 0))
     tiny = sound & (step.length <= TINY * extent)

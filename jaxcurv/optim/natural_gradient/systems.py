@@ -26,6 +26,9 @@ from jaxcurv._core.sharding import replicated
 from jaxcurv._matrices.gradients import Gradients
 from jaxcurv.optim.natural_gradient.parts import Part
 
+# Rounding errs in proportion to each row's own scale, so the diagonal is raised by this many `eps`.
+_GUARD = 8
+
 
 class System(Protocol):
     """What the optimizer needs of the matrix. Vectors and results are the same on all replicas."""
@@ -159,7 +162,8 @@ class BatchSpace:
         return jnp.finfo(magnitude.dtype).eps * magnitude
 
     def damped(self, damping: Array) -> "BatchSpace":
-        return dataclasses.replace(self, damping=damping, root=_root(self.kernel, damping))
+        guard = _GUARD * jnp.finfo(self.kernel.dtype).eps * jnp.diagonal(self.kernel)
+        return dataclasses.replace(self, damping=damping, root=_root(self.kernel, damping + guard))
 
     @replicated
     def solve(self, start: Array, gradient: Gradient) -> Array:

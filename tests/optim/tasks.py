@@ -1,0 +1,150 @@
+"""Holds `kfac` to Adam on generated tasks: `python -m tests.optim.tasks [count] [first seed]`.
+
+A task's data are traced, so one compilation serves all that have its `Shape`.
+"""
+
+import collections
+import functools
+import itertools
+import sys
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxcurv
+
+STEPS, EXAMPLES, INPUTS, OUTPUTS, RATES = 1000, 256, 8, 3, (1e-3, 1e-2, 1e-1)
+# Each is zero at best, of logits `z` and labels `y`.
+LOSSES = {
+    "squares": lambda z, y: optax.l2_loss(z, y).sum(1),
+    "huber": lambda z, y: optax.huber_loss(z, y).sum(1),
+    "softmax": lambda z, y: optax.softmax_cross_entropy(z, y),
+    "sigmoid": lambda z, y: optax.sigmoid_binary_cross_entropy(z, y).sum(1),
+    "poisson": lambda z, y: (jnp.exp(z) - y * z + jax.scipy.special.xlogy(y, y) - y).sum(1),
+}
+
+
+class Shape(NamedTuple):
+    losses: tuple[str, ...]
+    hidden: object
+    batch: int
+
+
+SHAPES = [
+    Shape(("squares",), None, 32),
+    Shape(("softmax",), None, 32),
+    Shape(("poisson",), None, 32),
+    Shape(("squares",), jnp.tanh, 32),
+    Shape(("softmax",), jax.nn.relu, 32),
+    Shape(("squares", "sigmoid"), jnp.tanh, 32),
+    Shape(("huber",), jax.nn.relu, 4),
+    Shape(("sigmoid",), jnp.tanh, EXAMPLES),
+    Shape(("squares",), None, 1),
+    Shape(("poisson",), jax.nn.relu, EXAMPLES),
+]
+
+
+def loss_fn(shape, params, x, ys, weights, decay):
+    for w, b in params[:-1]:
+        x = shape.hidden(x @ w + b)
+    heads = jnp.split(x @ params[-1][0] + params[-1][1], len(shape.losses), 1)
+    terms = zip(shape.losses, heads, ys, weights, strict=True)
+    total = sum(weight * LOSSES[name](z, y).mean() for name, z, y, weight in terms)
+    return total + decay * sum(jnp.sum(w**2) for w, _ in params)
+
+
+def labels(name, z, rng, unit):
+    if name == "softmax":
+        return np.eye(OUTPUTS)[(3 * z + rng.gumbel(size=z.shape)).argmax(-1)]
+    if name == "sigmoid":
+        return 3 * z + rng.logistic(size=z.shape) > 0
+    if name == "poisson":
+        return rng.poisson(np.exp(z.clip(-3, 3) / 2) * np.sqrt(unit))
+    return unit * (z + 0.1 * rng.normal(size=z.shape))
+
+
+def draw(seed):
+    """The task's shape, the oddities that it has, and its arrays."""
+    rng, shape = np.random.default_rng(seed), SHAPES[seed % len(SHAPES)]
+    odd = {
+        x for x in ("units", "targets", "rare", "drift", "decay", "schedule") if rng.random() < 0.35
+    }
+    count = EXAMPLES if shape.batch == EXAMPLES else STEPS * shape.batch
+    x = rng.normal(size=(count, INPUTS))
+    if "rare" in odd:
+        x[:, -1] = (rng.random(count) < 10 ** rng.uniform(-3, -1.5)) + rng.choice([0, 1e-4]) * x[
+            :, -1
+        ]
+    signal = np.tanh(x) if shape.hidden else x
+    unit = 10 ** rng.uniform(-6, 6) if "targets" in odd else 1.0
+    zs = [signal @ rng.normal(size=(INPUTS, OUTPUTS)) / 2 for _ in shape.losses]
+    ys = [labels(name, z, rng, unit) * 1.0 for name, z in zip(shape.losses, zs, strict=True)]
+    if "units" in odd:
+        x *= 10 ** (rng.uniform(-3, 3) + rng.uniform(-3, 3, INPUTS) * rng.integers(2))
+    x, *ys = (np.resize(z, (STEPS, shape.batch, z.shape[1])) for z in (x, *ys))
+    if "drift" in odd:
+        early = np.arange(STEPS)[:, None, None] < STEPS // 3
+        real = shape.losses[0] in ("squares", "huber")
+        ys[0] = np.where(early, 1e-3 * ys[0] if real else np.roll(ys[0], 1, 2), ys[0])
+    sizes = INPUTS, *[16, 16] * bool(shape.hidden), OUTPUTS * len(ys)
+    params = [(rng.normal(size=(m, n)) / m**0.5, np.zeros(n)) for m, n in itertools.pairwise(sizes)]
+    params[-1] = (params[-1][0] * rng.integers(2), params[-1][1])
+    weights = [1.0, *10 ** rng.uniform(-6, 1, len(ys) - 1)]
+    decay = 10 ** rng.uniform(-5, -2) * ("decay" in odd)
+    arrays = params, x, ys, weights, decay, "schedule" in odd
+    return shape, odd, jax.tree.map(np.float32, arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def losses(shape, optimizer, rate, params, x, ys, weights, decay, falls):
+    """Each batch's, before its step."""
+    loss = functools.partial(loss_fn, shape)
+    example = x[0], [y[0] for y in ys], weights, decay
+
+    def schedule(count):
+        return 1 - falls * count / STEPS
+
+    def train(tx):
+        def step(carry, batch):
+            args = *batch, weights, decay
+            value, grads = jax.value_and_grad(loss)(carry[0], *args)
+            updates, state = tx.update(grads, carry[1], carry[0], loss_args=args)
+            return (optax.apply_updates(carry[0], updates), state), value
+
+        return jax.lax.scan(step, (params, tx.init(params)), (x, ys))[1]
+
+    if optimizer == "adam":
+        return train(optax.with_extra_args_support(optax.adam(lambda n: rate * schedule(n))))
+    return train(
+        jaxcurv.kfac(loss, example, schedule=schedule if optimizer == "scheduled" else None)
+    )
+
+
+def check(seed):
+    """Whether `kfac` blew up where Adam did not, and whether it ended at over twice Adam's loss."""
+    shape, odd, arrays = draw(seed)
+    own = np.array(losses(shape, "scheduled" if "schedule" in odd else "plain", 0.0, *arrays))
+    adams = np.array([losses(shape, "adam", rate, *arrays) for rate in RATES])
+    own, adams = (np.nan_to_num(x, nan=np.inf, posinf=np.inf) for x in (own, adams))
+    ends = adams[:, -100:].mean(1)
+    peak = max(own[0], adams[ends.argmin()].max())
+    return {"blows up": own.max() / peak > 10, "ends high": own[-100:].mean() > 2 * ends.min()}
+
+
+def main(count=1000, start=0):
+    totals = collections.Counter()
+    for seed in range(start, start + count):
+        if faults := [name for name, found in check(seed).items() if found]:
+            totals.update(faults)
+            print(seed, *faults, *sorted(draw(seed)[1]), sep=", ", flush=True)
+    print(f"of {count}: {dict(totals)}")
+    return totals["blows up"] > 0 or totals["ends high"] > count / 50
+
+
+if __name__ == "__main__":
+    import tests.conftest  # noqa: F401  # Its flags halve the time to compile.
+
+    sys.exit(main(*map(int, sys.argv[1:])))
