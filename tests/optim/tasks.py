@@ -75,7 +75,7 @@ def draw(seed):
     count = EXAMPLES if shape.batch == EXAMPLES else STEPS * shape.batch
     x = rng.normal(size=(count, INPUTS))
     if "rare" in odd:
-        x[:, -1] = (rng.random(count) < 10 ** rng.uniform(-3, -1.5)) + rng.choice([0, 1e-4]) * x[
+        x[:, -1] = (rng.random(count) < 10 ** rng.uniform(-3, -1.5)) + rng.choice([0, 1e-4, 1e-2]) * x[
             :, -1
         ]
     signal = np.tanh(x) if shape.hidden else x
@@ -131,7 +131,7 @@ def check(seed):
     own, adams = (np.nan_to_num(x, nan=np.inf, posinf=np.inf) for x in (own, adams))
     ends = adams[:, -100:].mean(1)
     peak = max(own[0], adams[ends.argmin()].max())
-    return {"blows up": own.max() / peak > 10, "ends high": own[-100:].mean() > 2 * ends.min()}
+    return {"blows up": own.max() > 10 * peak, "ends high": own[-100:].mean() > 2 * ends.min()}
 
 
 def main(count=1000, start=0):

@@ -1,5 +1,6 @@
 """What release 0.2 stored opens and gives its answers, and calls that it took still bind."""
 
+import dataclasses
 import functools
 import inspect
 import pathlib
@@ -28,7 +29,7 @@ def stored():
     like = {
         "runs": {name: (PARAMS, build().init(PARAMS)) for name, build in OPTIMIZERS.items()},
         "posteriors": {
-            k: jax.eval_shape(functools.partial(write.posterior, k)) for k in CURVATURES
+            k: dataclasses.replace(jax.eval_shape(functools.partial(write.posterior, k)), terms=None) for k in CURVATURES
         },
     }
     with ocp.StandardCheckpointer() as checkpointer:

@@ -30,7 +30,7 @@ from jaxcurv.optim.kfac.sources import Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 from jaxcurv.optim.kfac.steps import Proposal, StepRule, given_or
 
-# A gradient leaps at this many times the momentum, and a loss at this many times the first.
+# A gradient leaps at this many times the momentum, and a loss at this many times the last.
 LEAP = 10
 
 
@@ -228,7 +228,8 @@ class Descent:
                 measured = lax.cond(good & inverted, measure, lambda: measured)
             state = state._replace(reduction_ratio=measured[0], feedback=measured[1])
             # A gradient or a loss that leaps shows that the data or the curvature have changed.
-            leaps |= measured[1].recent_loss > LEAP * old.feedback.first_loss
+            before = old.feedback.recent_loss
+            leaps |= (measured[1].recent_loss > LEAP * before) & (before > 0)
             hurried = self.scaling.refresher.hurried(state.curvature, good & leaps, state.count)
             state = state._replace(curvature=hurried)
             return stacked, rate, good, state
@@ -304,7 +305,7 @@ class Descent:
         steps = times(rates.blocks, direction)
         if rates.radius is not None:
             factors, stacked = stacks.factors(state.curvature.statistics), stacks.gather(weights)
-            radii = stacks.split(share * rates.radius + jnp.zeros_like(rates.blocks))
+            radii = stacks.split(share * rates.radius)
             biased = stacks.split(stacks.each(lambda _, x: x.bias is not None))
             for k in (k for k in steps if inverses[k]["a"].ndim == 3):
                 own = stacked[k], factors[k].a, inverses[k]["a"], radii[k], biased[k]

@@ -43,6 +43,8 @@ SPREAD = 1e4
 LOSSES_PER_ROW = 16
 # The radius of logits, which count as having size 1 each, over that of weights.
 LOGIT_RADIUS = 4
+# The radius of a small input's row in an inner layer, over that of the whole matrix.
+INNER_ROWS = 4
 # With no schedule, the decline is `1 / √(1 + count / DECLINE_STEPS)`, to average out noise.
 DECLINE_STEPS = 25
 
@@ -117,13 +119,9 @@ class ChosenRate(steps.StepRule):
             # A direction whose length overflows has a rate of 0, and their product is NaN.
             spared = linear | stacks.is_vector | (rates == 0)
             shrinking = jnp.where(spared, 0, noise * (rates * per_size) ** 2)
-        return Rates(
-            rates,
-            shrinking,
-            jnp.minimum(stride * newton, constrained),
-            gain,
-            None if given else radius,
-        )
+        # An output layer's errors reach the loss at once, so its rows are held more tightly.
+        of_rows = None if given else radius * np.where(linear, 1, INNER_ROWS)
+        return Rates(rates, shrinking, jnp.minimum(stride * newton, constrained), gain, of_rows)
 
 
 def _radius(stacks: Stacks, roles: Roles, proposal: Proposal, gain: Array, stride: Array) -> Array:

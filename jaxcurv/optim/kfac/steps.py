@@ -59,7 +59,7 @@ class Rates(NamedTuple):
         shrinking: For each matrix, the share of its weights to take away; `None` for none at all.
         learning_rate: The one to report, and to decay the weights by.
         gain: The next `Feedback.gain`.
-        radius: That of the rows of small inputs, if they have one.
+        radius: For each matrix, that of the rows of small inputs, if they have one.
     """
 
     blocks: Array
