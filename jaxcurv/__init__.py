@@ -1,7 +1,5 @@
 """Curvature for any JAX loss function, as pure functions that jit."""
 
-import sys
-
 from jaxcurv import _released, batch_norm, gru, losses, plot, spectrum
 from jaxcurv._analysis.curves import Fit, curve_fit
 from jaxcurv._analysis.influence import TopExamples, influence, self_influence
@@ -68,4 +66,4 @@ __all__ = [
     "update_bn_stats",
 ]
 
-_released.register(sys.modules[__name__])
+_released.register()

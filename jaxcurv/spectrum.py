@@ -18,6 +18,7 @@ from jaxcurv._core.checks import positive_integer
 from jaxcurv._core.trees import PyTree
 from jaxcurv._matrices import lanczos
 from jaxcurv._matrices.base import Matrix
+from jaxcurv._matrices.display import shown
 from jaxcurv._matrices.function import as_matrix
 from jaxcurv._matrices.inverses.iterative import Solution, precise, solve, tolerance, unit_of, warn
 
@@ -34,6 +35,7 @@ __all__ = [
 ]
 
 
+@shown
 class Eigenpairs(NamedTuple):
     """`k` values, unit vectors stacked along a leading axis, each `‖Av - λv‖`, and the verdict."""
 
@@ -43,6 +45,7 @@ class Eigenpairs(NamedTuple):
     converged: Array
 
 
+@shown
 class Mean(NamedTuple):
     """A Monte Carlo estimate and its standard error."""
 
@@ -50,6 +53,7 @@ class Mean(NamedTuple):
     error: PyTree
 
 
+@shown
 class Density(NamedTuple):
     """A share `weights[i]` of the eigenvalues lies near `nodes[i]`. The weights add up to 1."""
 

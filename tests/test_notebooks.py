@@ -30,7 +30,7 @@ def count_figures(notebook):
 
 
 def test_the_notebooks_are_found():
-    assert len(NOTEBOOKS) >= 6
+    assert len(NOTEBOOKS) == 9
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

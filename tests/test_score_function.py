@@ -74,3 +74,28 @@ def test_likely_mistakes_are_named():
         score_function(np.zeros(3), np.zeros((3, 1)))
     with pytest.raises(TypeError, match=r"baseline=cost\.mean"):
         score_function(np.zeros(3), np.ones(3), centered=True)
+
+
+@pytest.mark.slow_after(0)
+@pytest.mark.parametrize("layer", [False, True])
+def test_kfac_finds_a_ground_state_whatever_its_normalisation(layer):
+    def loss_fn(p, x, energy):
+        features = 300 - x[:, None] ** 2
+        log_density = (features @ p)[:, 0] if layer else features[:, 0] * p[0, 0]
+        return jaxcurv.losses.score_function(
+            log_density, energy, energy.mean(), centered=True
+        ).mean()
+
+    def step(carry, key):
+        """The oscillator's local energy, for `|ψ|² ∝ exp(−a x²)`. It is least at `a = 1`."""
+        p, state = carry
+        x = jax.random.normal(key, 256) / jnp.sqrt(2 * (a := p[0, 0]))
+        args = x, (a + (1 - a**2) * x**2) / 2
+        updates, state = tx.update(jax.grad(loss_fn)(p, *args), state, p, loss_args=args)
+        return (p + updates, state), None
+
+    tx, start = jaxcurv.kfac(loss_fn, (np.ones(256),) * 2), jnp.full((1, 1), 3.0)
+    (found, _), _ = jax.lax.scan(
+        step, (start, tx.init(start)), jax.random.split(jax.random.key(0), 100)
+    )
+    assert found[0, 0] == pytest.approx(1, abs=0.01)

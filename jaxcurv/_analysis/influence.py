@@ -18,6 +18,7 @@ from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._estimation import rows
 from jaxcurv._estimation.problem import Problem, join
 from jaxcurv._matrices.base import Matrix
+from jaxcurv._matrices.display import shown
 from jaxcurv._matrices.gradients import Gradients
 from jaxcurv._matrices.inverses import Inverse, Vectors, spelled_out
 from jaxcurv._matrices.inverses.iterative import solve
@@ -28,6 +29,7 @@ from jaxcurv._matrices.outer import Outer
 MAX_SCORES = 2**30
 
 
+@shown
 class TopExamples(NamedTuple):
     """Each query's most extreme scores, in order, and their places in the training set."""
 

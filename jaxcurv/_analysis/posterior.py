@@ -17,10 +17,12 @@ from jaxcurv._analysis import links, predictions, priors
 from jaxcurv._analysis.noises import Parts
 from jaxcurv._analysis.predictions import Prediction
 from jaxcurv._core import checks, kernels, trees
+from jaxcurv._core.brief import brief
 from jaxcurv._core.pieces import total
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.problem import Problem
 from jaxcurv._matrices.base import MAX_DENSE_SIZE, Matrix, dense
+from jaxcurv._matrices.display import Table
 from jaxcurv._matrices.inverses import Shift, shift_of
 from jaxcurv._tracing.families import BY_NAME
 
@@ -216,6 +218,16 @@ class Posterior:
         if self.left_out:
             text += f". It leaves out the loss's terms that end in {', '.join(self.left_out)}"
         return text
+
+    def _repr_html_(self) -> str:
+        fields = {
+            "params": self.params,
+            "loss": self.loss,
+            "count": self.count,
+            "least_prior": self.least_prior,
+        }
+        rows = [{"field": name, "value": brief(x)} for name, x in fields.items()]
+        return Table(repr(self), rows)._repr_html_()
 
     def _tree(self, leaves: dict[str, Any]) -> PyTree:
         space = self.curvature.space

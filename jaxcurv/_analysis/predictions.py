@@ -23,6 +23,7 @@ from jaxcurv._estimation import rows
 from jaxcurv._estimation.passes import sum_over
 from jaxcurv._estimation.problem import Problem
 from jaxcurv._matrices.base import Space
+from jaxcurv._matrices.display import shown
 from jaxcurv._matrices.gradients import MAX_DENSE_ROWS
 from jaxcurv._matrices.inverses import Definite
 
@@ -30,6 +31,7 @@ from jaxcurv._matrices.inverses import Definite
 _FEW = 64
 
 
+@shown
 class Prediction(NamedTuple):
     """The outputs `(n, k)` at the trained parameters, and each example's covariance `(n, k, k)`."""
 

@@ -20,6 +20,8 @@ _RANGES: dict[str, Callable[[float], bool]] = {
     "an integer of at least 1": lambda x: 1 <= x < 2**31 and x == int(x),
 }
 NON_NEGATIVE, POSITIVE, LIMIT, FRACTION, PERIOD = _RANGES
+# The steps at which a schedule is read, and the least that it must reach there.
+_COUNTS, _LEAST_PEAK = np.geomspace(1, 1e9, 400).astype(np.int32) - 1, 0.05
 
 
 def check(
@@ -45,6 +47,19 @@ def check(
             else f"{name}, a schedule that starts at {number},"
         )
         raise ValueError(f"{found} is out of range. Pass {wanted}.")
+
+
+def multiplier(schedule: Any) -> None:
+    """Raises unless `schedule` can multiply steps. One that stays tiny was meant for a rate."""
+    check("schedule", schedule, NON_NEGATIVE, schedule=True)
+    if not callable(schedule) or isinstance(schedule(jnp.zeros((), jnp.int32)), jax.core.Tracer):
+        return
+    peak = jax.jit(lambda counts: jax.vmap(schedule)(counts).max())(_COUNTS)
+    if not isinstance(peak, jax.core.Tracer) and 0 < peak < _LEAST_PEAK:
+        raise ValueError(
+            f"schedule peaks at {peak:.2g}, as a learning rate would. It multiplies steps whose "
+            "length is already chosen, so it should peak at 1. Divide it by its peak."
+        )
 
 
 def positive_integer(name: str, value: Any) -> int:

@@ -30,6 +30,12 @@ def selection(what: str, mask: PyTree, params: PyTree) -> list[str]:
     if mask is None:
         return names
     mask = mask(params) if trees.is_function(mask) else mask
+    # Flax NNX wraps arrays in variables at one time and not at another, which changes no name.
+    chosen = trees.named_leaves(mask)
+    if chosen.keys() == trees.named_leaves(params).keys() and set(map(type, chosen.values())) == {
+        bool
+    }:
+        return [name for name in names if chosen[name]]
     try:
         flags = jax.tree.map(lambda m, x: jax.tree.map(lambda _: bool(m), x), mask, params)
     except (TypeError, ValueError) as error:

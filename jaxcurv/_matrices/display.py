@@ -4,13 +4,16 @@ import dataclasses
 import html
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
+from jaxcurv._core.brief import brief
 from jaxcurv._matrices import blocks
 from jaxcurv._matrices.layout import Layout
 from jaxcurv._matrices.sums import Statistics
+
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -31,6 +34,23 @@ class Table:
         note = "".join(f"<p>{html.escape(line)}</p>" for line in self.note.splitlines())
         terms = _html("The loss's terms", self.terms) if self.terms else ""
         return _html(self.caption, self.rows) + note + terms
+
+
+def shown(cls: type[_T]) -> type[_T]:
+    """Has a named tuple print its fields briefly, and display them as a table."""
+
+    def fields(self: Any) -> dict[str, str]:
+        more = {name: str(x) for name, x in getattr(self, "__dict__", {}).items()}
+        return {name: brief(x) for name, x in zip(self._fields, self, strict=True)} | more
+
+    def text(self: Any) -> str:
+        return f"{cls.__name__}({', '.join(f'{k}={x}' for k, x in fields(self).items())})"
+
+    def table(self: Any) -> str:
+        return _html(cls.__name__, [{"field": k, "value": x} for k, x in fields(self).items()])
+
+    cls.__repr__, cls._repr_html_ = text, table  # type: ignore[method-assign, assignment, attr-defined]
+    return cls
 
 
 def _lines(rows: Sequence[dict[str, str]]) -> list[str]:

@@ -24,6 +24,11 @@ CONVEX = (
     "If its per-example loss is smooth and convex in the model's outputs, wrap that function in "
     "jaxcurv.losses.convex"
 )
+_TAKES_A_MODEL = (
+    "loss_fn is given the parameters, as an nnx.State, and uses them as a model. Split the model "
+    "with graph, params, rest = nnx.split(model, nnx.Param, ...), and start loss_fn with "
+    "model = nnx.merge(graph, params, rest)."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -314,7 +319,12 @@ def read_loss(
     def total(floats: list, others: list) -> Array:
         params, args = with_others(others)
         params = trees.select(params, trees.is_inexact)[1](floats)
-        return check_total(loss_fn(params, *args), has_aux)[0]
+        try:
+            return check_total(loss_fn(params, *args), has_aux)[0]
+        except (TypeError, AttributeError) as error:
+            if type(params).__name__ == "State" and "State" in str(error):
+                raise TypeError(_TAKES_A_MODEL) from error
+            raise
 
     values = [*floats.values(), *others]
     axes = [(name, 1) for name in unbound] or None

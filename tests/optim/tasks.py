@@ -75,9 +75,9 @@ def draw(seed):
     count = EXAMPLES if shape.batch == EXAMPLES else STEPS * shape.batch
     x = rng.normal(size=(count, INPUTS))
     if "rare" in odd:
-        x[:, -1] = (rng.random(count) < 10 ** rng.uniform(-3, -1.5)) + rng.choice([0, 1e-4, 1e-2]) * x[
-            :, -1
-        ]
+        x[:, -1] = (rng.random(count) < 10 ** rng.uniform(-3, -1.5)) + rng.choice(
+            [0, 1e-4, 1e-2]
+        ) * x[:, -1]
     signal = np.tanh(x) if shape.hidden else x
     unit = 10 ** rng.uniform(-6, 6) if "targets" in odd else 1.0
     zs = [signal @ rng.normal(size=(INPUTS, OUTPUTS)) / 2 for _ in shape.losses]

@@ -10,6 +10,7 @@ import pytest
 from sklearn import datasets
 
 import jaxcurv
+from tests.optim import tasks
 from tests.optim.problems import stepper
 
 STEPS, BATCH = 500, 32
@@ -55,3 +56,81 @@ def test_a_softmax_that_starts_saturated_does_not_stall():
     assert first.min() > 30
     assert (last < 0.03 * first).all()
     assert np.median(last) < np.log(3) / 2
+
+
+def losses_on(each, params, x, y):
+    """Each batch's mean loss, before its step."""
+
+    def linear(p, x, y):
+        return each(x @ p["w"] + p["b"], y).mean()
+
+    tx = jaxcurv.kfac(linear, (x[0], y[0]))
+    return np.array(jax.lax.scan(stepper(tx, linear), (params, tx.init(params)), (x, y))[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["an input wakes", "the targets grow"])
+def test_a_regression_ends_at_its_noise_when(change):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(2000, 32, 8))
+    y = x[..., :3].sum(-1) + 0.1 * rng.normal(size=(2000, 32))
+    if change == "an input wakes":
+        x[..., 7] = (rng.random((2000, 32)) < 1e-3) + 1e-4 * x[..., 7]
+    else:
+        y[:1000] *= 1e-3
+    found = losses_on(optax.l2_loss, {"w": jnp.zeros(8), "b": jnp.zeros(())}, x, y)
+    assert found.max() < 5 and found[-500:].mean() < 1.2 * 0.1**2 / 2
+
+
+@pytest.mark.slow_after(0)
+@pytest.mark.parametrize("marked", [False, True])
+def test_counts_in_the_thousands_never_raise_a_poisson_loss(marked):
+    def deviance(z, y):
+        return jnp.exp(z) - y * z + jax.scipy.special.xlogy(y, y) - y
+
+    def draw(key, z):
+        return jax.random.poisson(key, jnp.exp(z)).astype(z.dtype)
+
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(1000, 32, 8))
+    each = jaxcurv.losses.convex(deviance, sampler=draw) if marked else deviance
+    counts = 1.0 * rng.poisson(np.exp(8 + 0.5 * x[..., 0]))
+    found = losses_on(each, {"w": jnp.zeros(8), "b": jnp.zeros(())}, x, counts)
+    assert found.max() < 2 * found[0] and found[-200:].mean() < 0.6
+
+
+@pytest.mark.slow
+def test_a_cross_entropy_of_no_weight_changes_no_step():
+    def mixed(z, y):
+        return jaxcurv.losses.l2_loss(z, y) + 0.0 * jaxcurv.losses.sigmoid_binary_cross_entropy(
+            z, y > 0
+        )
+
+    def both(z, y):
+        return jaxcurv.losses.l2_loss(z, y) + 0.0 * jaxcurv.losses.l2_loss(z, -y)
+
+    x = np.random.default_rng(0).normal(size=(40, 32, 8))
+    problem = {"w": jnp.zeros(8), "b": jnp.zeros(())}, x, 30 * x.sum(-1)
+    found = [losses_on(each, *problem) for each in (mixed, both)]
+    np.testing.assert_allclose(*found, rtol=1e-2)
+
+
+@pytest.mark.slow
+def test_a_pixel_that_is_nearly_always_constant_keeps_small_weights():
+    x, y = datasets.load_digits(return_X_y=True)
+    x, rng = np.float32((x - x.mean(0)) / (x.std(0) + 0.5)), np.random.default_rng(5)
+    shapes = (64, 24), (24, 24), (24, 10)
+    start = [(np.float32(rng.normal(0, s[0] ** -0.5, s)), np.zeros(s[1], "f")) for s in shapes]
+    rows = rng.integers(1300, size=(400, 64))
+    tx = jaxcurv.kfac(loss_fn, (x[:64], y[:64]), schedule=1.0)
+    (params, _), found = jax.lax.scan(
+        stepper(tx, loss_fn), (start, tx.init(start)), (x[rows], y[rows])
+    )
+    assert found[-50:].mean() < 0.05 and optax.tree.norm(params) < 50
+
+
+@pytest.mark.slow
+def test_generated_tasks_never_blow_up():
+    outcomes = [tasks.check(seed) for seed in range(0, 200, len(tasks.SHAPES))]
+    assert not any(x["blows up"] for x in outcomes)
+    assert sum(x["ends high"] for x in outcomes) <= 2

@@ -10,10 +10,9 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 from jax.flatten_util import ravel_pytree
-from jaxcurv.estimator import Estimate
-from jaxcurv.tables import Table
 
 import jaxcurv
+from jaxcurv import Estimate, Table
 from tests.data.format_1.stored import write
 from tests.data.format_1.stored.write import FOLDER, PARAMS, X, Y, loss_fn
 

@@ -18,6 +18,7 @@ from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import Bundle, PyTree
 from jaxcurv._matrices import health
 from jaxcurv._matrices.base import Matrix, check_damping, iterating
+from jaxcurv._matrices.display import shown
 from jaxcurv._matrices.factors import Eigenfactors, Factors
 from jaxcurv._matrices.function import as_matrix
 from jaxcurv._matrices.inverses import Inverse, Vectors, krylov
@@ -26,6 +27,7 @@ from jaxcurv._matrices.restricted import Restricted
 _METHODS = {"cg": krylov.conjugate_gradients, "gmres": krylov.gmres}
 
 
+@shown
 class Solution(NamedTuple):
     """`x`, its residual's norm relative to that of the right-hand side, and the verdict."""
 

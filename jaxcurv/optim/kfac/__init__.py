@@ -198,7 +198,7 @@ def kfac(
     shared = loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict
     options = Options(*shared, cap, block_size, fallback, experts, weigh_uses=damping is None)
     checks.check("learning_rate", learning_rate, checks.NON_NEGATIVE, schedule=True)
-    checks.check("schedule", schedule, checks.NON_NEGATIVE, schedule=True)
+    checks.multiplier(schedule)
     checks.check("trust_radius", trust_radius, checks.LIMIT, schedule=True)
     checks.check("norm_constraint", norm_constraint, checks.LIMIT, schedule=True)
     rule: StepRule

@@ -19,6 +19,7 @@ from jaxcurv._estimation import modes
 from jaxcurv._estimation.options import Options, selection
 from jaxcurv._estimation.passes import outline
 from jaxcurv._layers.plan import Plan
+from jaxcurv._matrices.display import shown
 from jaxcurv.optim import inputs
 from jaxcurv.optim.kfac import orthogonal, small_inputs, sources
 from jaxcurv.optim.kfac.curvature import Curvature, Refresher
@@ -34,6 +35,7 @@ from jaxcurv.optim.kfac.steps import Proposal, StepRule, given_or
 LEAP = 10
 
 
+@shown
 class ScaleByKfacState(NamedTuple):
     """The state of `scale_by_kfac`.
 
@@ -52,6 +54,7 @@ class ScaleByKfacState(NamedTuple):
     curvature: Curvature
 
 
+@shown
 class KfacState(NamedTuple):
     """The state of `kfac`: that of `scale_by_kfac`, and these.
 

@@ -146,7 +146,9 @@ def _by_input(
     # Below its rounding error a variance may be a constant's, unless all inputs are like that. In
     # a single row they always are.
     rounding = linalg.ROUNDING * jnp.finfo(squares.dtype).eps * squares
-    resolved = variances > rounding
+    # A constant's may pass that by chance, which is costly only if the input is small too.
+    faint = DECADE * squares < squares.sum(1, keepdims=True) / widths
+    resolved = variances > jnp.where(faint, DECADE**2, 1) * rounding
     steady = resolved & (abs(variances - earlier) * weight < earlier / 2)
     steady |= ~resolved.any(1, keepdims=True) & ~bias & (squares > 0) & (rows > 1)
     variances = jnp.maximum(variances, rounding)

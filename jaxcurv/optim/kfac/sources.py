@@ -19,6 +19,7 @@ from jaxcurv._matrices.layout import Layout
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv.optim.inputs import check_args, whole_params
+from jaxcurv.optim.kfac.centring import centred
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 
 _NO_BATCH = """\
@@ -97,7 +98,7 @@ def source(
     @channels_last
     def estimate(key: Array) -> Statistics:
         passes = Passes(options, plan, key, shards=Shards.of(list(grads.values())))
-        return replicas.pmean(passes.statistics(), axis_name)
+        return centred(replicas.pmean(passes.statistics(), axis_name), passes)
 
     shapes: Any = outline(options, plan)
     stacks = Stacks(plan.layout, shapes, grads)

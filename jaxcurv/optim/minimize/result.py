@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxcurv._core import trees
 from jaxcurv._core.trees import PyTree
+from jaxcurv._matrices.display import shown
 
 _SENTENCES = (
     "It converged: no step lowers the loss by more than rounding.",
@@ -63,6 +64,7 @@ class _Fields(NamedTuple):
 
 
 @jax.tree_util.register_pytree_with_keys_class
+@shown
 class Minimum(_Fields):
     """What `minimize` returns. It unpacks as its first four attributes.
 

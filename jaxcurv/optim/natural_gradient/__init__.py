@@ -16,6 +16,7 @@ from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
 from jaxcurv._estimation.options import Options, selection
+from jaxcurv._matrices.display import shown
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim import inputs
 from jaxcurv.optim.inputs import Named
@@ -32,6 +33,7 @@ MAX_SIZE = 8192
 CHOSEN_ITERATIONS, GIVEN_ITERATIONS = 50, 1000
 
 
+@shown
 class NaturalGradientState(NamedTuple):
     """The state of `natural_gradient`.
 

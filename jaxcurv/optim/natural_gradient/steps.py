@@ -91,8 +91,9 @@ class Settings:
     norm_constraint: Any
 
     def __post_init__(self) -> None:
-        for name in ("learning_rate", "schedule", "damping"):
+        for name in ("learning_rate", "damping"):
             checks.check(name, getattr(self, name), checks.NON_NEGATIVE, schedule=True)
+        checks.multiplier(self.schedule)
         checks.check("norm_constraint", self.norm_constraint, checks.LIMIT, schedule=True)
 
     def at(self, name: str, count: Array, default: Any) -> Any:
