@@ -6,15 +6,12 @@ Each function returns its `matplotlib.figure.Figure`.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxcurv._analysis.curves import Fit
-from jaxcurv._core import checks, trees
+from jaxcurv._analysis.curves import Fit, panels
+from jaxcurv._core import checks
 from jaxcurv._matrices.base import Matrix
 from jaxcurv._matrices.factors import Factors
-from jaxcurv._tracing import derivatives
 from jaxcurv.spectrum import Density
 
 __all__ = ["factors", "fit", "matrices", "spectrum"]
@@ -64,78 +61,22 @@ def fit(fit: Fit) -> Any:
     """
     if not isinstance(fit, Fit) or np.ndim(fit.chi_square):
         raise TypeError("fit is not one Fit. Pass what curve_fit returns, outside of vmap.")
-    origin: Any = fit._origin
-    model, x, y, sigma = origin.given.open()
-    with jax.default_matmul_precision("highest"):
-        now, then = 2 * origin.traced(fit.params)(origin.leaves), fit.chi_square
-    if abs(now - then) > 0.1 * then + 1e-3 * origin.spread.scale**2 and then > 1e-6:
-        raise ValueError(
-            "The model no longer gives this fit's curve. Something that it reads, such as a loop's "
-            "variable, has changed. Pass that in x, or plot before it changes."
-        )
-    at_points = fit.propagate(
-        lambda params: model(
-            params, jax.tree.map(lambda z: jnp.asarray(z) if trees.is_array(z) else z, x)
-        )
-    )
-    smooth = _on_a_grid(fit, model, x, y)
-    scale = float(origin.spread.scale)
-    panels: list[tuple] = []
-    named = trees.named_leaves(y) if not trees.is_array(y) else {"": y}
-    for i, (name, measured) in enumerate(named.items()):
-        own, error, deviation = (
-            np.broadcast_to(jax.tree.leaves(tree)[i], measured.shape).ravel()
-            for tree in (*at_points, sigma)
-        )
-        places: Any = x if trees.is_array(x) else trees.named_leaves(x).get(name)
-        along = np.shape(places) == measured.shape and np.isrealobj(places)
-        places = np.ravel(places) if along else np.arange(measured.size)
-        deviation = np.sqrt(own) if origin.loss.kind == "poisson" else scale * deviation
-        curve = smooth or tuple(z[np.argsort(places)] for z in (places, own, error))
-        for part in (np.real, np.imag)[: 1 + np.iscomplexobj(measured)]:
-            title = f"{name} {part.__name__ * np.iscomplexobj(measured)}".strip()
-            points = places, part(np.ravel(measured)), deviation, part(own)
-            panels.append(
-                (title, "x" if along else "point", points, (curve[0], *map(part, curve[1:])))
-            )
-    if len(panels) > _MAX_PANELS:
-        raise ValueError(f"y has {len(panels)} arrays, and at most {_MAX_PANELS} are drawn.")
-    size = (6 if len(panels) == 1 else 4.5 * len(panels), 4.5)
-    figure, axes = _subplots(2, len(panels), size, sharex="col", height_ratios=(3, 1))
-    for (above, below), (title, label, points, (grid, line, band)) in zip(
-        axes.T, panels, strict=True
-    ):
-        places, measured, deviation, own = points
-        above.errorbar(places, measured, deviation, fmt=".", elinewidth=0.6, label="data")
+    if len(each := list(panels.of(fit))) > _MAX_PANELS:
+        raise ValueError(f"y has {len(each)} arrays, and at most {_MAX_PANELS} are drawn.")
+    size = (6 if len(each) == 1 else 4.5 * len(each), 4.5)
+    figure, axes = _subplots(2, len(each), size, sharex="col", height_ratios=(3, 1))
+    for (above, below), panel in zip(axes.T, each, strict=True):
+        title, label, x, y, sigma, fitted, (grid, line, band) = panel
+        above.errorbar(x, y, sigma, fmt=".", elinewidth=0.6, label="data")
         above.plot(grid, line, color="C1", zorder=3, label="fit")
         above.fill_between(grid, line - band, line + band, color="C1", alpha=0.3, label="± 1 error")
         above.set_title(title, parse_math=False)
         above.set(ylabel="y")
         above.legend()
         below.axhline(0, color="C1")
-        below.plot(places, (measured - own) / np.where(deviation > 0, deviation, np.nan), ".")
+        below.plot(x, (y - fitted) / np.where(sigma > 0, sigma, np.nan), ".")
         below.set(xlabel=label, ylabel="residual / σ")
     return figure
-
-
-def _on_a_grid(fit: Fit, model: Any, x: Any, y: Any) -> tuple | None:
-    """The curve and its error between the points, if the model treats each point by itself."""
-    if not (trees.is_array(x) and trees.is_array(y) and trees.is_inexact(x)) or y.ndim != 1:
-        return None
-    if x.shape != y.shape or np.iscomplexobj(x):
-        return None
-    x = np.asarray(x)
-    grid, order = np.unique(
-        np.r_[x, np.linspace(np.nanmin(x), np.nanmax(x), 400)], return_inverse=True
-    )
-    if not derivatives.works(lambda: model(fit.params, jnp.asarray(grid)) + grid):
-        return None
-    line, band = (
-        np.broadcast_to(z, grid.shape) for z in fit.propagate(lambda p: model(p, jnp.asarray(grid)))
-    )
-    own = np.asarray(model(fit.params, jnp.asarray(x)))
-    same = np.allclose(line[order[: len(x)]], own, 1e-3, 1e-3 * np.nanmax(abs(own)), equal_nan=True)
-    return (grid, line, band) if same else None
 
 
 def matrices(matrices: Mapping[str, Matrix], *, max_size: int = _MAX_DENSE_SIZE) -> Any:

@@ -119,12 +119,8 @@ def measurements(curve: PyTree, y: PyTree, sigma: PyTree, kind: str) -> tuple[Py
         if jax.tree_util.all_leaves([curve]) and not isinstance(given, dict):
             return [given]
         try:
-            rows = isinstance(curve, list | tuple) and not isinstance(given, dict | int | float)
-            given = (
-                type(curve)(given)
-                if rows and not prefix and type(curve) in (list, tuple)
-                else given
-            )
+            if type(curve) in (list, tuple) and not prefix and not isinstance(given, dict):
+                given = type(curve)(given)
             found = trees.leaves_like(curve, spread(given, curve) if prefix else given)
         except (TypeError, ValueError) as error:
             raise ValueError(

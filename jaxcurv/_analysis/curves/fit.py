@@ -1,29 +1,21 @@
 """The result of `curve_fit`."""
 
-import itertools
-import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcurv._analysis.curves import profile
+from jaxcurv._analysis.curves import profile, table
 from jaxcurv._analysis.curves.chi_square import HalfChiSquare
 from jaxcurv._analysis.curves.spread import Spread
 from jaxcurv._core import checks, kernels, trees
 from jaxcurv._core.trees import Bundle, PyTree
-from jaxcurv._matrices.display import Table
 from jaxcurv._tracing import derivatives
 from jaxcurv._tracing.closed import Closed
 from jaxcurv.optim.minimize.implicit import Leaves, ravel, unravel
 from jaxcurv.optim.minimize.result import Reason
-
-# The table lists this many entries, and this many correlations of at least this size.
-_ROWS, _PAIRS, _STRONG = 100, 10, 0.8
-_IN_FLOAT32 = "Parameters that nearly stand in for each other may be determined in float64."
 
 
 @trees.record
@@ -109,9 +101,9 @@ class Fit:
         checks.check("sigmas", sigmas, checks.POSITIVE, optional=False)
         if np.ndim(self.chi_square):
             return jax.vmap(lambda fit: fit.interval(name, sigmas))(self)
-        origin, leaves = self._origin, _floats(self.params)
+        origin, leaves = self._origin, table.floats(self.params)
         wholes = {k: (k, ()) for k in leaves}
-        known = {label: (k, index) for label, k, index in _entries(leaves)} | wholes
+        known = {label: (k, index) for label, k, index in table.entries(leaves)} | wholes
         if name not in known:
             raise ValueError(
                 f"name={name!r} is not a parameter. Use one of:"
@@ -131,73 +123,11 @@ class Fit:
         low, high = profile.ends(*problem, places.ravel(), 1.0 * sigmas, max_steps=origin.max_steps)
         return low.reshape(places.shape), high.reshape(places.shape)
 
-    def _table(self) -> Table:
-        if not isinstance(self.chi_square, Array | np.ndarray) or trees.is_traced(self):
-            return Table(f"Fit(params={self.params}, errors={self.errors})", [])
-        if self.chi_square.shape:
-            return Table(f"{self.chi_square.size:,} fits", [], repr(self.reason))
-        origin = self._origin
-        values, errors = (jax.device_get(_floats(x)) for x in (self.params, self.errors))
-        lower, upper = jax.device_get(origin.box)
-        entries, places = _entries(values), origin.places()
-
-        def row(label: str, name: str, index: tuple) -> dict[str, str]:
-            value, error = float(np.asarray(values[name])[index]), float(errors[name][index])
-            ends = (lower[i := places[name][index]], upper[i]) if name in places else (value, value)
-            notes = {
-                "frozen": ends[0] == ends[1],
-                "at its lower bound": value == ends[0] != ends[1],
-                "at its upper bound": value == ends[1] != ends[0],
-                "not determined": error == math.inf,
-            }
-            text = f"{value:.7g}" if notes["frozen"] else _with_error(value, error)
-            return {"name": label, "value": text, "": ", ".join(k for k in notes if notes[k])}
-
-        chi, dof = float(self.chi_square), int(self.dof)
-        caption = f"χ²/dof = {chi:.5g}/{dof}" + (f" = {chi / dof:.3g}" if dof > 0 else "")
-        notes = [
-            "" if self.converged else f"Not converged. {self.reason}",
-            f"{len(entries) - _ROWS:,} more entries are not shown." * (len(entries) > _ROWS),
-            _IN_FLOAT32 * any(x.dtype == np.float32 and np.isinf(x).any() for x in errors.values()),
-            _strong(np.asarray(self.correlation), [label for label, *_ in entries]),
-        ]
-        return Table(caption, [row(*x) for x in entries[:_ROWS]], "\n".join(filter(None, notes)))
-
     def __repr__(self) -> str:
-        return repr(self._table())
+        return repr(table.of(self))
 
     def _repr_html_(self) -> str:
-        return self._table()._repr_html_()
-
-
-def _floats(tree: PyTree) -> dict[str, Any]:
-    return {k: x for k, x in trees.named_leaves(tree).items() if trees.is_inexact(x)}
-
-
-def _entries(leaves: dict[str, Any]) -> list[tuple[str, str, tuple]]:
-    """The label, the leaf and the index of each."""
-    each = ((k, index) for k, x in leaves.items() for index in np.ndindex(np.shape(x)))
-    return [(f"{k}{list(index) if index else ''}", k, index) for k, index in each]
-
-
-def _with_error(value: float, error: float) -> str:
-    """The error to two digits, and the value to the same place."""
-    if not (0 < error < math.inf and math.isfinite(value)):
-        return f"{value:.7g} ± {error:g}"
-    first = math.floor(math.log10(float(f"{error:.1e}")))
-    lead = math.floor(math.log10(max(abs(value), error)))
-    if -5 <= first <= 1 or (first < 0 <= lead < 9):
-        places = min(1 - first, 16)
-        return f"{value:.{places}f} ± {error:.{places}f}"
-    return f"{value:.{min(max(lead - first, 0) + 1, 16)}e} ± {error:.1e}"
-
-
-def _strong(correlation: np.ndarray, labels: list[str]) -> str:
-    pairs = np.argwhere(np.triu(abs(correlation), 1) >= _STRONG)
-    pairs = pairs[np.argsort(-abs(correlation[tuple(pairs.T)]), kind="stable")]
-    lines = (f"{labels[i]} and {labels[j]}, {correlation[i, j]:+.3f}" for i, j in pairs)
-    found = "; ".join(itertools.islice(lines, _PAIRS))
-    return found and f"Strong correlations: {found}"
+        return table.of(self)._repr_html_()
 
 
 @kernels.jit

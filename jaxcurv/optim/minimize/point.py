@@ -176,6 +176,15 @@ class Point(NamedTuple):
         """What Newton's step promises, in units of `size²`."""
         return jnp.sum(self.misfit**2) / 2
 
+    @property
+    def reach(self) -> Array:
+        """By how much that step moves the residuals, or all of their size if that is less."""
+        return jnp.sqrt(2 * self.gain).clip(max=1)
+
+    @property
+    def is_finite(self) -> Array:
+        return jnp.isfinite(self.size) & jnp.isfinite(self.lengths).all() & jnp.isfinite(self.gain)
+
 
 def restricted(root: Array, misfit: Array, free: Array, damping: Array | float) -> tuple:
     """The triangular form of `‖misfit + root · y‖² + damping · ‖y‖²` in the `free` entries."""

@@ -8,10 +8,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcurv._core import linalg
+from jaxcurv._core import linalg, trees
 from jaxcurv.optim.minimize import result
 from jaxcurv.optim.minimize.point import Box, Point
-from jaxcurv.optim.minimize.search import Solution, either, search
+from jaxcurv.optim.minimize.search import Solution, search
 from jaxcurv.optim.objective import Objective
 
 # A nudge, in the units of a `Point`; for an entry with no effect, as a share of its size or of 1.
@@ -48,7 +48,7 @@ def search_past_saddles(
         x = _nudged(after, box)
         goes_on = better & (new.reason < result.BAD_LOSS) & (after.size > 0) & (x != after.x).any()
         goes_on &= (steps < max_steps) & (count + 1 < _SEARCHES)
-        return count + 1, x, either(better, new._replace(steps=steps), old), goes_on
+        return count + 1, x, trees.keep_unless(better, new._replace(steps=steps), old), goes_on
 
     # JAX 0.10 cannot map a loop over a mesh if it starts from an array of NumPy's, which has none.
     start += jnp.zeros(start.shape, start.dtype)

@@ -45,7 +45,7 @@ def _inside(point: Point, x: Array, scales: Array, box: Box, steep: Array) -> Ar
         return x
     bound = x.clip(*box)
     way = bound - point.x
-    near = abs(way) * scales <= NEAR * jnp.sqrt(2 * point.gain).clip(max=1)
+    near = abs(way) * scales <= NEAR * point.reach
     short = bound - SHORT * way
     return jnp.where((bound == x) | (near & ~steep) | (short == point.x), bound, short)
 
