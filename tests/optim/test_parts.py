@@ -138,7 +138,9 @@ def test_only_parameters_that_the_outputs_are_affine_in_count_as_linear():
     shapes = {"table": (7, 3), "inner": (3, 4), "down": (4, 5), "head": (5, 2), "bias": (2,)}
     params = {name: jnp.ones(shape) for name, shape in shapes.items()}
     roles = Roles.of(Options(loss, "exact").plan(params, (jnp.arange(6),)))
-    assert roles == Roles(frozenset({"table"}), frozenset({"head", "bias"}), 12, False, False, 2)
+    assert roles == Roles(
+        frozenset({"table"}), frozenset({"head", "bias"}), 12, False, None, None, 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -162,7 +164,8 @@ def test_the_output_change_is_that_of_the_rows_behind_the_factor(x64):
 def rates(rule, loss=1.0, quadratic=1.0, rows=100.0, orthogonal=False, length=1.0, **kind):
     """A rule's answer for the direction `V`, at a gain of 1 and with a first loss of 1."""
     none = frozenset()
-    roles = {"tables": none, "linear": none, "terms": 1, "saturating": False, "scored": False}
+    roles = {"tables": none, "linear": none, "terms": 1, "scored": False}
+    roles |= dict.fromkeys(("saturating", "logits"), 1.0 if kind.pop("saturating", False) else None)
     ones = jnp.ones(1)
     proposal = Proposal(
         count=jnp.array(100),
@@ -238,7 +241,7 @@ def test_only_inner_weights_under_a_saturating_loss_shrink(x64):
 )
 def test_the_damping_follows_the_loss(first, recent, cross_entropy, squared):
     feedback = Feedback(*jnp.float32([first, recent, 1]))
-    kinds = (Roles(frozenset(), frozenset(), 1, flag, False, 1) for flag in (True, False))
+    kinds = (Roles(frozenset(), frozenset(), 1, False, x, x, 1) for x in (1.0, None))
     found = [chosen().damping_scale(roles, feedback) for roles in kinds]
     np.testing.assert_allclose(found, [cross_entropy, squared], rtol=1e-6)
 

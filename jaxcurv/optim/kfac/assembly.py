@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxcurv._core import checks, kernels, replicas
+from jaxcurv._core import checks, kernels, linalg, replicas
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.shards import Shards, divided, pinned
 from jaxcurv._core.trees import PyTree, keep_unless
@@ -280,23 +280,25 @@ class Descent:
                 terms[k] = squared_output_change(direction[k], u[k], inverses[k]["g"])
             return jnp.sqrt(abs(stacks.sums(terms)))
 
-        def norms(matrices: Named) -> Array:
-            squares = {
-                k: self.rule.row_weights(inverses[k]["a"]) * x**2 for k, x in matrices.items()
-            }
-            return jnp.sqrt(stacks.sums(squares))
+        def norms(rows: Named) -> Array:
+            weighed = {k: self.rule.row_weights(inverses[k]["a"]) * x for k, x in rows.items()}
+            return jnp.sqrt(stacks.sums(weighed))
 
+        moves, sizes = (
+            {name: jnp.sum(x**2, 2) for name, x in matrices.items()}
+            for matrices in (direction, stacks.gather(weights))
+        )
         terms = roles.terms * replicas.replica_count(self.scaling.options.axis_name)
         proposal = Proposal(
             count=count,
             feedback=state.feedback,
             agreement=self.momentum.agreement(count, quadratic.sum(), overlap.sum()),
             orthogonal=evened,
-            length=norms(direction),
+            length=norms(moves),
             quadratic=quadratic,
             output_change=output_change,
             rows=stacks.rows(state.curvature.statistics, terms),
-            weights=norms(stacks.gather(weights)),
+            weights=norms(sizes),
         )
         rates, share = self.rule.rates(stacks, roles, proposal), given_or(self.schedule, count, 1)
         good = finite & jnp.isfinite(kernels.once(quadratic.sum()))
@@ -307,12 +309,11 @@ class Descent:
 
         steps = times(rates.blocks, direction)
         if rates.radius is not None:
-            factors, stacked = stacks.factors(state.curvature.statistics), stacks.gather(weights)
-            radii = stacks.split(share * rates.radius)
+            factors = stacks.factors(state.curvature.statistics)
             biased = stacks.split(stacks.each(lambda _, x: x.bias is not None))
-            for k in (k for k in steps if inverses[k]["a"].ndim == 3):
-                own = stacked[k], factors[k].a, inverses[k]["a"], radii[k], biased[k]
-                steps[k] = small_inputs.limited(steps[k], *own)
+            radius = linalg.ratio(rates.radius, rates.blocks)
+            for k, x in small_inputs.shares(stacks, inverses, moves, sizes, radius).items():
+                steps[k] = small_inputs.limited(steps[k], x, factors[k].a, biased[k])
         if rates.shrinking is not None:
             shrunk = {k: x if k in masked else jnp.zeros_like(x) for k, x in weights.items()}
             steps = jax.tree.map(jnp.add, steps, times(rates.shrinking, stacks.gather(shrunk)))

@@ -87,7 +87,7 @@ class ChosenRate(steps.StepRule):
         if self.trust_radius is not None or inverse.ndim == 2:
             return 1
         own = linalg.diagonal(inverse)
-        return jnp.minimum(linalg.ratio(SPREAD * own.min(1, keepdims=True), own), 1)[:, :, None]
+        return jnp.minimum(linalg.ratio(SPREAD * own.min(1, keepdims=True), own), 1)
 
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
         count, feedback = proposal.count, proposal.feedback

@@ -10,29 +10,47 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcurv._core import linalg
+from jaxcurv._core import kernels, linalg
+from jaxcurv.optim.kfac.preconditioner import Inverses
+from jaxcurv.optim.kfac.stacks import Named, Stacks
 
 # An input is small if its entry on `A⁻¹`'s diagonal is this many times the least.
 SMALL = 100
 
 
-def limited(
-    step: Array, weights: Array, factor: Array, inverse: Array, radius: Array, biased: np.ndarray
-) -> Array:
-    """A stack's `step`, with each small input's row within `radius` of that row's size.
+def shares(stacks: Stacks, inverses: Inverses, moves: Named, sizes: Named, radius: Array) -> Named:
+    """The share of each row's step to take, in the stacks whose `A` is no diagonal.
 
-    `factor` and `inverse` are `A` and its damped inverse. The last two are `(stack, 1)`.
+    `moves` and `sizes` are the squared lengths of the rows of the direction and of the weights.
+    `radius` is each matrix's bound on their ratio's root.
     """
-    own, (_, inputs, outputs) = linalg.diagonal(inverse), step.shape
-    bias = biased & (np.arange(inputs) == inputs - 1)[None]
-    small = ~bias & (own > SMALL * own.min(1, keepdims=True))
-    moves, sizes = jnp.sum(step**2, 2), jnp.sum(weights**2, 2)
-    usual = jnp.mean(sizes, 1, where=~small, keepdims=True).clip(min=outputs / inputs)
-    shares = jnp.sqrt(linalg.ratio(radius**2 * jnp.maximum(sizes, usual), moves, 1.0))
-    kept = jnp.where(small, shares.clip(max=1), 1)
+    names = [k for k in moves if inverses[k]["a"].ndim == 3]
+    found: Named = {}
+    numbers, biased = stacks.split(np.arange(len(radius))), stacks.each(lambda _, x: bool(x.bias))
+    for members in kernels.groups([moves[k] for k in names], 1, 2**18):
+        group = [names[i] for i in members]
+        which = np.concatenate([numbers[k] for k in group])
+        own = kernels.together([linalg.diagonal(inverses[k]["a"]) for k in group])
+        move, size = (kernels.together([x[k] for k in group]) for x in (moves, sizes))
+        inputs, outputs = stacks.shapes[which].transpose(2, 0, 1)
+        places = np.arange(own.shape[1])[None]
+        least = own.min(1, keepdims=True, where=places < inputs, initial=jnp.inf)
+        small = (own > SMALL * least) & (places < inputs - biased[which])
+        usual = jnp.mean(size, 1, where=~small & (places < inputs), keepdims=True)
+        size = jnp.maximum(size, jnp.maximum(usual, (outputs / inputs).astype(size.dtype)))
+        share = jnp.where(small & (move > 0), radius[which] * jnp.sqrt(linalg.ratio(size, move)), 1)
+        parts = kernels.apart(kernels.once(share.clip(max=1)), [moves[k] for k in group])
+        found.update(zip(group, parts, strict=True))
+    return found
+
+
+def limited(step: Array, share: Array, factor: Array, biased: np.ndarray) -> Array:
+    """That `share` of each row of a stack's `step`. `factor` is its `A`."""
+    share = share.astype(step.dtype)
     if linalg.is_blocked(factor) or not biased.any():
-        return step * kept[:, :, None]
+        return step * share[:, :, None]
     # The bias was to undo what the whole step does to the inputs' means.
     means = linalg.ratio(factor[:, -1], factor[:, -1, -1:])
-    undone = jnp.sum((means * (1 - kept))[:, :, None] * step, 1, keepdims=True)
-    return step * kept[:, :, None] + bias[:, :, None] * undone
+    undone = linalg.einsum("si,sio->so", means * (1 - share), step)
+    bias = biased & (np.arange(step.shape[1]) == step.shape[1] - 1)[None]
+    return step * share[:, :, None] + bias[:, :, None] * undone[:, None]
