@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._analysis.likelihood import Likelihood, Totals
@@ -91,5 +92,6 @@ def _slopes(call: Bundle, names: tuple, count: int, *batch: Any, key: Any = None
         totals = options.loss_fn.totals(trees.with_leaves(params, x), *batch, decay=False)
         return totals.losses[:count], None
 
-    found = jax.jacrev(derivatives.differentiable(losses, x), has_aux=True)(x)[0]
+    values, pull, _ = jax.vjp(derivatives.differentiable(losses, x), x, has_aux=True)
+    found = jax.lax.map(lambda unit: pull(unit)[0], jnp.eye(count, dtype=values.dtype))
     return {name: y.astype(linalg.statistics_dtype(y.dtype)) for name, y in found.items()}
