@@ -37,16 +37,20 @@ class Basis(NamedTuple):
             rows, y = old.rows.at[i].set(old.next), matvec(old.next)
             overlaps, norm = rows @ y, jnp.maximum(old.norm, jnp.linalg.norm(y))
             y -= overlaps @ rows
-            # A low rank exhausts the Krylov space. A random vector then starts another.
-            spent = jnp.linalg.norm(y) <= 4 * jnp.finfo(y.dtype).eps * norm
-            fresh = jax.random.normal(jax.random.fold_in(key, i), y.shape, y.dtype)
-            y = jnp.where(spent, fresh - (rows @ fresh) @ rows, y)
             y -= (rows @ y) @ rows  # A second pass keeps the rows orthogonal to within rounding.
-            length, matrix = (
-                jnp.linalg.norm(y),
-                old.matrix.at[i].set(overlaps).at[:, i].set(overlaps),
-            )
-            return Basis(rows, matrix, linalg.ratio(y, length), jnp.where(spent, 0, length), norm)
+            length = jnp.linalg.norm(y)
+
+            def fresh() -> Array:
+                z = jax.random.normal(jax.random.fold_in(key, i), y.shape, y.dtype)
+                z -= (rows @ z) @ rows
+                z -= (rows @ z) @ rows
+                return linalg.ratio(z, jnp.linalg.norm(z))
+
+            # A low rank exhausts the Krylov space. A random vector then starts another.
+            spent = length <= 16 * jnp.finfo(y.dtype).eps * norm
+            following = lax.cond(spent, fresh, lambda: linalg.ratio(y, length))
+            matrix = old.matrix.at[i].set(overlaps).at[:, i].set(overlaps)
+            return Basis(rows, matrix, following, jnp.where(spent, 0, length), norm)
 
         return lax.fori_loop(first, len(self.rows), extend, self)
 
