@@ -83,6 +83,9 @@ def _determined(
         # Of a matrix that the loop does not carry, XLA would take the SVD beforehand.
         left, values, right, lost = singular(carry[1], eps)
         others = 0 * values if rest is None else right @ rest
+        if rest is not None:
+            # A Hessian is rounded in `σ²`. A slope that is rounding too would step anywhere.
+            lost |= values**2 + abs(others) + abs(misfit @ left) <= RANK * eps
         flat = lost & (abs(others) <= eps ** (2 / 3))
         values = jnp.where(flat, 1, jnp.maximum(values, eps))
         along = jnp.where(lost, 0, misfit @ left) + jnp.where(flat, 0, others / values)

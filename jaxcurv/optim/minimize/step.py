@@ -43,7 +43,11 @@ def _inside(point: Point, x: Array, scales: Array, box: Box, steep: Array) -> Ar
     """`x`, drawn back from the bounds that it crosses."""
     if box is None:
         return x
+    # A step that was to end on a bound may miss it by rounding.
+    rounding = 8 * jnp.finfo(x.dtype).eps * abs(x - point.x)
     bound = x.clip(*box)
+    for edge in box:
+        bound = jnp.where(abs(x - edge) < rounding, edge, bound)
     way = bound - point.x
     near = abs(way) * scales <= NEAR * point.reach
     short = bound - SHORT * way
