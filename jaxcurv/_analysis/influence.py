@@ -142,10 +142,12 @@ def self_influence(
     return _checked(scores, inverse)
 
 
-def _problem(name: str, f: Callable, params: PyTree, data: Any, *options: Any) -> Problem:
+def _problem(
+    name: str, f: Callable, params: PyTree, data: Any, wrt: PyTree, progress: Any
+) -> Problem:
     """`data` is a tuple of arguments, the only argument, or a data set."""
     args = data if type(data) is tuple else (data,)
-    return Problem.of(f, params, args, *options, name=name)  # type: ignore[misc]
+    return Problem.of(f, params, args, wrt, progress, name)
 
 
 def _inverse(

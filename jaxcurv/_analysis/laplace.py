@@ -92,7 +92,7 @@ def laplace(
     ([1.5], [1.0])
     """
     _check_call(options, previous)
-    given = Options.given("laplace", loss_fn, mode or "exact_GGN", wrt=wrt, **options)
+    given = Options.given("laplace", loss_fn, mode=mode or "exact_GGN", wrt=wrt, **options)
     problem = Problem.of(given, params, args, wrt, progress)
     space, names, params = problem.space, problem.names, problem.call.open()[1]
     if previous is not None:
@@ -108,14 +108,15 @@ def laplace(
 
     counted = counted_terms(loss_fn, params, problem.first().open(), has_aux)
     is_mean = any(x and (not term.penalty or "batch" in x) for term, x in counted.items())
-    likelihood = Likelihood(loss_fn, has_aux, weighted is not None and not weighted, not previous)
+    unit = weighted is not None and not weighted
+    likelihood = Likelihood(loss_fn, has_aux, unit=unit, penalties=previous is None)
     terms = likelihood.kept(losses_of(list(counted)))
     others = tuple(dict.fromkeys(x.name for x in likelihood.kept(list(counted)) if not x.loss))
     many = by_outputs and sum(x.mark.outputs_per_example for x in terms) > MANY_OUTPUTS
     if mode is None and key is not None and many:
         given = dataclasses.replace(given, mode="curvature_prop_GGN")
     modes.check_key(given.kind, key)
-    hessians = bool(others) and method == "full" and not likelihood.unit
+    hessians = bool(others) and method == "full" and not unit
     adds = {"others": hessians, "constrained": any(x.penalty for x in terms)}
     fitting = Fitting(_as_written(problem, is_mean), key, rank, max_size, **adds).having(
         loss_fn=likelihood,

@@ -131,8 +131,15 @@ class Likelihood:
             [sum(y) for y in zip(zeros, *map(rows.get, x), strict=True)] for x in parts_of(terms)
         ]
         losses, weight, precisions, counts, fixed = map(jnp.stack, zip(*sums, strict=True))
-        one = Summed(jnp.ones((), dtype))
-        return Totals(losses, weight.sum(), precisions, Summed(counts), fixed, curvature, one)
+        return Totals(
+            losses=losses,
+            weight=weight.sum(),
+            precisions=precisions,
+            counts=Summed(counts),
+            fixed=fixed,
+            decay=curvature,
+            batches=Summed(jnp.ones((), dtype)),
+        )
 
 
 def _observations(model: Model, weights: list[Array]) -> list[Array]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcurv._core import checks, linalg, trees
+from jaxcurv._core import checks, kernels, linalg, trees
 from jaxcurv._matrices.blocks import Diagonal, Eigen
 from jaxcurv._matrices.low_rank import Gram, LowRank
 
@@ -47,18 +47,22 @@ class Parts:
 
     def after(self, earlier: "Parts") -> "Parts":
         """These, with those of a previous posterior."""
-        own, theirs = ((x.losses, x.counts, x.precisions) for x in (self, earlier))
-        places = self.places(earlier)
-        sums = (x + jnp.sum(places * y[None], 1) for x, y in zip(own, theirs, strict=True))
-        has_rest = self.has_rest or earlier.has_rest
+        places, has_rest = self.places(earlier), self.has_rest or earlier.has_rest
+        sums: dict[str, Any] = {
+            k: getattr(self, k) + jnp.sum(places * getattr(earlier, k)[None], 1)
+            for k in ("losses", "counts", "precisions")
+        }
 
         def added(own: Array, theirs: Array) -> Array:
             moved = linalg.einsum("ij,j...->i...", places[:, : len(theirs)], theirs)
             return moved.at[: len(own)].add(own)[: self.noises + has_rest]
 
         slopes = jax.tree.map(added, self.slopes, earlier.slopes)
-        return Parts(*sums, earlier.decay, None, slopes, self.noises, has_rest)  # type: ignore[call-arg, arg-type]
+        return Parts(
+            **sums, decay=earlier.decay, slopes=slopes, noises=self.noises, has_rest=has_rest
+        )
 
+    @kernels.jit
     def moved(self, matrix: Any, step: dict[str, Array]) -> "Parts":
         """These after a `step` of the parameters, whose curvature is `matrix`."""
         own = np.eye(self.noises + 1, dtype=np.float32)[: self.noises + self.has_rest]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,19 +13,20 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcurv._analysis import links, predictions, priors
+from jaxcurv._analysis.gaussian import Gaussian
 from jaxcurv._analysis.noises import Parts
 from jaxcurv._analysis.predictions import Prediction
-from jaxcurv._core import checks, kernels, trees
+from jaxcurv._core import checks, trees
 from jaxcurv._core.brief import brief
-from jaxcurv._core.pieces import total
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.problem import Problem
-from jaxcurv._matrices.base import MAX_DENSE_SIZE, Matrix, dense
+from jaxcurv._matrices.base import MAX_DENSE_SIZE, Matrix
 from jaxcurv._matrices.display import Table
 from jaxcurv._matrices.inverses import Shift, shift_of
 from jaxcurv._tracing.families import BY_NAME
 
 _CHILDREN = "curvature", "loss", "count", "arrays", "rounding", "terms"
+_STATIC = "constants", "names", "losses", "named", "left_out"
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -67,15 +67,14 @@ class Posterior:
     def tree_flatten_with_keys(self) -> tuple[list, trees.Static]:
         # A checkpoint has an entry even for `None`, so `terms` is a child only if there are any.
         children = _CHILDREN if self.terms is not None else _CHILDREN[:-1]
-        static = self.constants, self.names, self.losses, self.named, self.left_out
         # `method` decides no result, and a posterior of an earlier release does not have it.
-        aside = trees.Static(static, self.method)
+        aside = trees.Static(tuple(getattr(self, k) for k in _STATIC), self.method)
         return [(jax.tree_util.GetAttrKey(k), getattr(self, k)) for k in children], aside
 
     @classmethod
     def tree_unflatten(cls, aside: trees.Static, children: list) -> "Posterior":
-        (constants, names, losses, *flags), terms = aside.key, next(iter(children[5:]), None)
-        return cls(*children[:5], constants, names, losses, terms, aside.value, *flags)  # type: ignore[call-arg]
+        fields: dict[str, Any] = dict(zip(_CHILDREN, children, strict=False))
+        return cls(**fields, **dict(zip(_STATIC, aside.key, strict=True)), method=aside.value)
 
     @property
     def params(self) -> PyTree:
@@ -95,7 +94,7 @@ class Posterior:
         `d` is `θ − prior_mean`. It is differentiable. With `noise`, `Σℓ` is the whole normal
         negative log-likelihood, with its `count · log(noise √2π)`.
         """
-        evidence = _log_evidence(*self._read(prior_precision, noise), self._mean(prior_mean))
+        evidence = self._at(prior_precision, noise).log_evidence(self._mean(prior_mean))
         return evidence if noise is None else evidence - self._parts().normalizer(noise)
 
     def tune(
@@ -109,8 +108,7 @@ class Posterior:
 
         With `per_parameter`, it is a pytree like the parameters, with `None` for constants.
         """
-        post, scale = self._with_noise(noise)
-        return post._tune(bool(per_parameter), prior_mean, scale, 0)[0]
+        return self._tune(self._with_noise(noise), per_parameter, prior_mean, noises=0)[0]
 
     def tune_with_noise(
         self, *, per_parameter: bool = False, prior_mean: PyTree = None, per_term: bool = False
@@ -122,13 +120,13 @@ class Posterior:
         parts = self._parts()
         parts.check(self.losses)
         count = parts.noises if per_term else 1
-        prior, noises = self._tune(bool(per_parameter), prior_mean, None, count)
+        prior, noises = self._tune(self._with_noise(None), per_parameter, prior_mean, noises=count)
         return prior, noises if per_term else noises[0]
 
     def std(self, prior_precision: PyTree, noise: ArrayLike | None = None) -> PyTree:
         """The standard deviations `√diag (H + Λ)⁻¹`, shaped like the parameters; 0 if fixed."""
         self._check_named("std")
-        return self.curvature.space.write(_deviations(*self._read(prior_precision, noise)))
+        return self.curvature.space.write(self._at(prior_precision, noise).deviations())
 
     def covariance(
         self,
@@ -144,7 +142,7 @@ class Posterior:
                 f"The covariance would have shape {(size, size)}, and max_size={max_size:,}. Use "
                 "std, or predict with an f that returns the parameters that you want."
             )
-        return _covariance(*self._read(prior_precision, noise))
+        return self._at(prior_precision, noise).covariance()
 
     def log_density(
         self, params: PyTree, prior_precision: PyTree, noise: ArrayLike | None = None
@@ -154,7 +152,7 @@ class Posterior:
         It is differentiable, and its negative is the penalty that keeps a later task near this one.
         """
         values = self.curvature.space.read(params, "params", "the posterior's parameters")
-        return _log_density(*self._read(prior_precision, noise), values)
+        return self._at(prior_precision, noise).log_density(values)
 
     def predict(
         self,
@@ -174,10 +172,9 @@ class Posterior:
         A scalar gets its variance. A pytree gets one of each leaf's covariance; if `joint`, each
         of its leaves is a pytree again, of that leaf's covariance with each.
         """
-        post, prior, scale = self._read(prior_precision, noise)
-        problem, inverse = Problem.of(f, self.params, (x,)), post._inverse(prior, scale)
-        mean, covariance = predictions.predict(problem, inverse, self.names, joint)
-        return Prediction(mean, jax.tree.map(lambda x: x / scale, covariance))
+        gaussian, problem = self._at(prior_precision, noise), Problem.of(f, self.params, (x,))
+        mean, covariance = predictions.predict(problem, gaussian.inverse(), self.names, joint)
+        return Prediction(mean, jax.tree.map(lambda x: x / gaussian.scale, covariance))
 
     def probabilities(
         self,
@@ -198,7 +195,7 @@ class Posterior:
         link = links.choose(self.losses, link)
         count = checks.positive_integer("num_samples", num_samples)
         problem = Problem.of(f, self.params, (x,))
-        given = Posterior._inverse(*self._read(prior_precision, None)), self.names, link
+        given = self._at(prior_precision, None).inverse(), self.names, link
         if key is None:
             return problem.map(predictions.by_probit, *given)
         keys = (jax.random.fold_in(key, index) for index in itertools.count())
@@ -208,7 +205,7 @@ class Posterior:
         self, key: Array, prior_precision: PyTree, *, noise: ArrayLike | None = None
     ) -> PyTree:
         """Parameters drawn from the posterior. Those that `wrt` left out keep their values."""
-        drawn = _sample(*self._read(prior_precision, noise), key)
+        drawn = self._at(prior_precision, noise).sample(key)
         return self._tree(self.arrays | drawn | dict(self.constants))
 
     def __repr__(self) -> str:
@@ -238,31 +235,33 @@ class Posterior:
         if self.terms is not None:
             return self.terms
         variance = getattr(BY_NAME.get(self.losses[0]), "variance", None)
-        if len(self.losses) > 1 or variance is None:
-            return Parts(
-                self.loss[None], self.count[None], 0 * self.count[None], {}, None, None, 0, True
-            )
-        own = (jnp.stack([x, 0 * x]) for x in (self.loss, self.count, self.count / variance))
-        return Parts(*own, {}, None, None, 1, False)  # type: ignore[call-arg, arg-type]
+        noises = int(len(self.losses) == 1 and variance is not None)
+        losses, counts = (jnp.pad(x[None], (0, noises)) for x in (self.loss, self.count))
+        precisions = counts / variance if noises else 0 * counts  # type: ignore[operator]
+        return Parts(losses, counts, precisions, decay={}, noises=noises, has_rest=not noises)
 
     def _parts_at(self, leaves: dict[str, Any]) -> Parts:
         """Those at other parameters, to the second order."""
         dtype = self.curvature.space.dtype
         step = {k: leaves[k].astype(dtype) - self.arrays[k].astype(dtype) for k in self.names}
-        return _moved(self._parts(), self.curvature, step)
+        return self._parts().moved(self.curvature, step)
 
-    def _with_noise(self, noise: Any) -> tuple["Posterior", Array]:
-        """A posterior, and the factor `β` by which its loss and its curvature give `noise`."""
+    def _with_noise(self, noise: Any) -> Gaussian:
+        """The distribution under a prior precision of 1."""
         one = jnp.ones((), self.curvature.space.dtype)
+        gaussian = Gaussian(
+            mean=self.arrays,
+            curvature=self.curvature,
+            loss=self.loss,
+            rounding=self.rounding,
+            prior=one,
+            scale=one,
+            names=self.names,
+        )
         if noise is None:
-            return self, one
+            return gaussian
         (parts := self._parts()).check(self.losses, noise)
-        scales = parts.scales(noise).astype(one.dtype)
-        if not parts.has_rest and np.size(noise) == 1:
-            return self, scales[0]
-        curvature = parts.weighted(self.curvature, scales)
-        rounding, loss = self.rounding * scales.max(), scales @ parts.losses
-        return dataclasses.replace(self, curvature=curvature, loss=loss, rounding=rounding), one
+        return gaussian.with_noise(parts, noise)
 
     def _check_named(self, name: str) -> None:
         if not self.named and (trees.is_traced(self.rounding) or np.signbit(self.rounding)):
@@ -277,9 +276,9 @@ class Posterior:
         given = 0.0 if prior_mean is None else prior_mean
         return priors.read("prior_mean", given, self.curvature.space, self.names)
 
-    def _read(self, prior_precision: PyTree, noise: Any) -> tuple["Posterior", Shift, Array]:
-        """`_with_noise`, with the prior between its results, once they prove to be sound."""
-        post, scale = self._with_noise(noise)
+    def _at(self, prior_precision: PyTree, noise: Any) -> Gaussian:
+        """The distribution under this prior and noise, once they prove to be sound."""
+        gaussian = self._with_noise(noise)
         with jax.ensure_compile_time_eval():
             prior = priors.read(
                 "prior_precision", prior_precision, self.curvature.space, self.names
@@ -292,53 +291,15 @@ class Posterior:
             prior = {
                 k: jnp.where(x == 0, decay.get(k, 0), x).astype(x.dtype) for k, x in own.items()
             }
-        post._check_prior(prior, scale)
-        return post, prior, scale
+        gaussian = gaussian.with_prior(prior)
+        gaussian.check()
+        return gaussian
 
-    def _check_prior(self, prior: Shift, scale: Array) -> None:
-        space = self.curvature.space
-        named = prior.items() if isinstance(prior, dict) else [("", prior)]
-        known = {k: np.asarray(x) for k, x in named if not trees.is_traced(x)}
-        for name, x in known.items():
-            if not (x >= 0).all():
-                label = f"prior_precision of {name}" if name else "prior_precision"
-                raise ValueError(f"{label}={x.min()} is out of range. Pass 0 or more.")
-        if kernels.is_staging() or trees.is_traced(self, prior, scale):
-            return
-        least = min(x.min() for x in known.values())
-        if any(x.ndim for x in known.values()):
-            positive = jax.tree.map(lambda x: x + (x == 0), prior)
-            if np.isnan(_logdet(self, positive, scale)):
-                raise ValueError(
-                    "prior_precision differs within a Kronecker block, which cannot be solved. "
-                    'Pass one number for each such weight or bias, or use curvature="diagonal" or '
-                    '"full".'
-                )
-        if least == 0 and not np.isfinite(_logdet(self, prior, scale)):
-            raise ValueError(
-                "prior_precision=0.0 is out of range here, since the curvature is singular. "
-                "Pass a positive one, or leave out with wrt what no data "
-                "determine."
-            )
-        floor = float(self.least_prior) * float(scale)
-        if least < floor and len(known) > 1:
-            # What the data do not determine may have a stronger prior than the rest.
-            variances = total(
-                jnp.sum(x**2) for x in jax.tree.leaves(_deviations(self, prior, scale))
-            )
-            least = max(least, 1 / float(variances) / 100)
-        if least < floor:
-            warnings.warn(
-                f"Rounding in {space.dtype} has left this curvature's small eigenvalues so unsure "
-                f"that, with a prior precision under {floor:.1g}, variances may be off by over 5%. "
-                "Standardise the inputs, use a stronger prior, or fit in float64.",
-                RuntimeWarning,
-                stacklevel=4,
-            )
-
-    def _tune(self, per_parameter: bool, mean: PyTree, scale: Any, noises: int) -> tuple:
-        """The best prior, and the best `noises`, or none but the `scale` that is given."""
-        prior, scale, converged = _tune(self, scale, self._mean(mean), per_parameter, noises)
+    def _tune(self, gaussian: Gaussian, per_parameter: bool, mean: PyTree, noises: int) -> tuple:
+        """The best prior, and that many of the best noises."""
+        prior, noise, converged = gaussian.tuned(
+            self._parts(), self._mean(mean), per_parameter=bool(per_parameter), noises=noises
+        )
         if not trees.is_traced(converged) and not converged:
             message = (
                 "The evidence has no maximum that tuning could find, as when a model fits its data "
@@ -346,89 +307,5 @@ class Posterior:
             )
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         elif trees.is_traced(converged):
-            prior, scale = jax.tree.map(lambda x: jnp.where(converged, x, jnp.nan), (prior, scale))
-        return self._tree(prior) if per_parameter else prior, scale
-
-    def _inverse(self, prior: Shift, scale: ArrayLike) -> Any:
-        """That of `H + Λ / β`, which is the posterior's precision over `β`."""
-        # A quotient's derivative squares its divisor, which may then be out of range.
-        shift = jax.tree.map(lambda x: x * jnp.exp(-jnp.log(scale)), prior)
-        return self.curvature.inverse(shift, self.names)
-
-    def _offsets(self, centre: Shift, prior: Shift) -> dict[str, Array]:
-        """`θ − centre`, and 0 where the prior holds an entry fixed."""
-        dtype = self.curvature.space.dtype
-        offsets = {k: self.arrays[k].astype(dtype) - shift_of(centre, k) for k in self.names}
-        return {k: jnp.where(jnp.isinf(shift_of(prior, k)), 0, x) for k, x in offsets.items()}
-
-
-_moved = kernels.jit(Parts.moved)
-
-
-def _penalty(prior: Shift, offsets: dict[str, Array]) -> Array:
-    """`dᵀΛd`, over the entries that are not fixed."""
-    return total(
-        jnp.sum(jnp.nan_to_num(shift_of(prior, k), posinf=0) * x**2) for k, x in offsets.items()
-    )
-
-
-@kernels.jit
-def _logdet(post: Posterior, prior: Shift, scale: Array) -> Array:
-    return post._inverse(prior, scale).logdet()
-
-
-@kernels.jit
-def _log_evidence(post: Posterior, prior: Shift, scale: Array, mean: Shift) -> Array:
-    penalty = _penalty(prior, post._offsets(mean, prior))
-    complexity = penalty + post._inverse(prior, scale).log_ratio()
-    # A flat prior gives no data any probability.
-    flat = jnp.array([jnp.any(x == 0) for x in jax.tree.leaves(prior)]).any()
-    return jnp.where(flat, -jnp.inf, -scale * post.loss - complexity / 2)
-
-
-@kernels.jit(static_argnums=(3, 4))
-def _tune(post: Posterior, scale: Any, mean: Shift, per_parameter: bool, noises: int) -> tuple:
-    parts = post._parts()
-
-    def log_ratio(prior: Shift, noise: Array) -> Array:
-        own, factor = post._with_noise(noise) if noises else (post, scale)
-        return own._inverse(prior, factor).log_ratio()
-
-    each = {k: jnp.sum(x**2) for k, x in post._offsets(mean, jnp.ones(())).items()}
-    norms = each if per_parameter else total(each.values())
-    return priors.maximize_evidence(log_ratio, norms, *parts.residuals(noises))
-
-
-@kernels.jit
-def _deviations(post: Posterior, prior: Shift, scale: Array) -> dict[str, Array]:
-    return {k: jnp.sqrt(x / scale) for k, x in post._inverse(prior, scale).diagonal().items()}
-
-
-@kernels.jit
-def _covariance(post: Posterior, prior: Shift, scale: Array) -> Array:
-    inverse, space = post._inverse(prior, scale), post.curvature.space
-    return (
-        dense(lambda v: inverse.root(inverse.whiten({k: v[k] for k in post.names})), space) / scale
-    )
-
-
-@kernels.jit
-def _log_density(post: Posterior, prior: Shift, scale: Array, values: dict[str, Array]) -> Array:
-    d = post._offsets(values, prior)
-    bent = post.curvature.multiply({k: d.get(k, jnp.zeros_like(x)) for k, x in values.items()})
-    squares = scale * total(jnp.sum(x * bent[k]) for k, x in d.items()) + _penalty(prior, d)
-    free = total(
-        jnp.sum(jnp.isfinite(shift_of(prior, k)) & jnp.ones_like(x, bool)) for k, x in d.items()
-    )
-    return (_logdet(post, prior, scale) + free * jnp.log(scale / (2 * math.pi)) - squares) / 2
-
-
-@kernels.jit
-def _sample(post: Posterior, prior: Shift, scale: Array, key: Array) -> dict[str, Array]:
-    space = post.curvature.space
-    noise = jax.random.normal(key, (space.size_of(post.names),), space.dtype)
-    offsets = post._inverse(prior, scale).root(space.split(noise, post.names))
-    return {
-        k: (post.arrays[k] + x / jnp.sqrt(scale)).astype(post.arrays[k].dtype)
-        for k, x in offsets.items()
-    }
+            prior, noise = jax.tree.map(lambda x: jnp.where(converged, x, jnp.nan), (prior, noise))
+        return self._tree(prior) if per_parameter else prior, noise

@@ -1,7 +1,7 @@
 """Prior precisions: reading them as users give them, and finding the best."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,12 @@ def read(what: str, tree: Any, space: Space, names: Sequence[str]) -> Shift:
     return {k: entry(f"{what} of {k}", given[path(k) or ""], floats[k].shape) for k in names}
 
 
+class _Iterate(NamedTuple):
+    steps: Any
+    logs: Array
+    slope: Array
+
+
 def maximize_evidence(
     log_ratio: Callable[[Shift, Array], Array], norms: Shift, squares: Array, counts: Array
 ) -> tuple[Shift, Array, Array]:
@@ -77,20 +83,20 @@ def maximize_evidence(
         """From the logarithms of the precisions of both."""
         return jax.tree.unflatten(structure, list(jnp.exp(logs[:size]))), jnp.exp(-logs[size:] / 2)
 
-    def step(state: tuple) -> tuple:
-        count, logs, _ = state
+    def step(old: _Iterate) -> _Iterate:
+        logs = old.logs
         slopes = -jax.grad(lambda logs: log_ratio(*unpack(logs)))(logs)
         free = jnp.maximum(slopes.at[size:].add(counts.astype(slopes.dtype)), eps**0.5)
         change = jnp.log(free) - sums - logs
         # The evidence's slope, so that a precision on which it hardly depends may stay unsettled.
         slope = jnp.minimum(free, 1) * jnp.abs(jnp.expm1(-change))
         # A whole step may overshoot by as much as it moves. Two thirds of it contract.
-        return count + 1, logs + 2 / 3 * change, slope.max()
+        return _Iterate(old.steps + 1, logs + 2 / 3 * change, slope.max())
 
-    def unfinished(state: tuple) -> Array:
-        return (state[0] < _MAX_STEPS) & (state[2] > eps**0.5)
+    def unfinished(state: _Iterate) -> Array:
+        return (state.steps < _MAX_STEPS) & (state.slope > eps**0.5)
 
     first = [jnp.full(size, -jnp.log(norms.mean())), jnp.log(counts) - sums[size:]]
-    start = 0, jnp.concatenate(first).astype(sums.dtype), jnp.ones((), sums.dtype)
-    _, logs, slope = lax.while_loop(unfinished, step, start)
-    return *unpack(logs), slope < 1e-2
+    start = _Iterate(0, jnp.concatenate(first).astype(sums.dtype), jnp.ones((), sums.dtype))
+    found = lax.while_loop(unfinished, step, start)
+    return *unpack(found.logs), found.slope < 1e-2
