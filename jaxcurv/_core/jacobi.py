@@ -1,5 +1,7 @@
 """Singular vectors that are accurate however the lengths of a matrix's rows differ."""
 
+from typing import Any, NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -7,6 +9,12 @@ from jax import Array, lax
 from jaxcurv._core import linalg
 
 _SWEEPS = 30
+
+
+class _Sweep(NamedTuple):
+    number: Any
+    columns: Array
+    turned: Any
 
 
 def left_vectors(matrix: Array) -> tuple[Array, Array]:
@@ -21,21 +29,21 @@ def left_vectors(matrix: Array) -> tuple[Array, Array]:
     order = np.arange(2 * half)
     order[ring] = np.roll(ring, 1)
 
-    def rotate(_: int, carry: tuple) -> tuple:
-        x, y = jnp.split(carry[0], 2)
+    def rotate(_: int, old: _Sweep) -> _Sweep:
+        x, y = jnp.split(old.columns, 2)
         a, b, c = (jnp.sum(z, 1, keepdims=True) for z in (x * x, y * y, x * y))
         turns = (abs(c) > limit * jnp.sqrt(a) * jnp.sqrt(b)) & (a > 0) & (b > 0)
         cotangent = (b - a) / jnp.where(turns, 2 * c, 1)
         tangent = turns * jnp.copysign(1 / (abs(cotangent) + jnp.hypot(1, cotangent)), cotangent)
         cosine = lax.rsqrt(1 + tangent**2)
         columns = jnp.vstack([cosine * (x - tangent * y), cosine * (y + tangent * x)])
-        return columns[order], carry[1] | turns.any()
+        return old._replace(columns=columns[order], turned=old.turned | turns.any())
 
-    def sweep(carry: tuple) -> tuple:
-        return carry[0] + 1, *lax.fori_loop(1, 2 * half, rotate, (carry[1], False))
+    def sweep(old: _Sweep) -> _Sweep:
+        return lax.fori_loop(1, 2 * half, rotate, _Sweep(old.number + 1, old.columns, turned=False))
 
-    first = 0, jnp.pad(matrix.T, [(0, 2 * half - size), (0, 0)]), True
-    columns = lax.while_loop(lambda x: x[2] & (x[0] < _SWEEPS), sweep, first)[1]
+    first = _Sweep(0, jnp.pad(matrix.T, [(0, 2 * half - size), (0, 0)]), turned=True)
+    columns = lax.while_loop(lambda x: x.turned & (x.number < _SWEEPS), sweep, first).columns
     values, places = lax.top_k(jnp.linalg.norm(columns, axis=1), size)
     vectors = linalg.ratio(columns[places], values[:, None]).T
     # The tiny entries of later vectors are below the rotations' limit. Orthogonality gives them.

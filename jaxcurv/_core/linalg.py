@@ -185,6 +185,11 @@ def rotate(rows: Array, basis: Array) -> Array:
     return rows if basis.ndim == 2 else einsum("rsi,sij->rsj", x, basis).reshape(rows.shape)
 
 
+def finite(matrix: Array) -> Array:
+    """`matrix` with zeros for what is not finite, on which a TPU's `eigh` and `svd` never end."""
+    return jnp.nan_to_num(matrix, posinf=0, neginf=0)
+
+
 def each(f: Callable[[Array], Any], matrices: Array) -> Any:
     """A decomposition `f` of every matrix of a stack: in one batch, except on a CPU.
 

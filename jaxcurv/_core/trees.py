@@ -94,9 +94,10 @@ def ravel(leaves: dict[str, jax.Array], names: Iterable[str]) -> jax.Array:
 
 
 def unravel(x: jax.Array, shapes: Mapping[str, tuple]) -> dict[str, jax.Array]:
-    """The inverse of `ravel`, for leaves of these `shapes`."""
+    """The inverse of `ravel` along the last axis, for leaves of these `shapes`."""
     stops = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()])[:-1].tolist()
-    return {k: y.reshape(shapes[k]) for k, y in zip(shapes, jnp.split(x, stops), strict=True)}
+    parts = zip(shapes, jnp.split(x, stops, -1), strict=True)
+    return {k: y.reshape(x.shape[:-1] + shapes[k]) for k, y in parts}
 
 
 def is_function(mask: Any) -> bool:

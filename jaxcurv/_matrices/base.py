@@ -111,12 +111,8 @@ class Space:
 
     def split(self, flat: Array, names: Collection[str]) -> dict[str, Array]:
         """The part of the last axis that each of `names` has, in the parameter's shape."""
-        sizes, floats = self.sizes, self.floats
-        parts = jnp.split(flat, np.cumsum([sizes[k] for k in names])[:-1].tolist(), -1)
-        pairs = zip(names, parts, strict=True)
-        return {
-            k: x.reshape(flat.shape[:-1] + floats[k].shape) if k in floats else x for k, x in pairs
-        }
+        shapes = {name: shape for name, shape, _ in self.leaves}
+        return trees.unravel(flat, {name: shapes[name] for name in names})
 
     def unravel(self, vector: Array) -> dict[str, Array]:
         """The floating-point parameters' parts of such a vector."""

@@ -56,8 +56,7 @@ class Basis(NamedTuple):
 
     def ritz_pairs(self) -> tuple[Array, Array]:
         """The values, ascending, and their coordinates as columns."""
-        # A TPU's iteration never ends on a NaN.
-        values, vectors = jnp.linalg.eigh(jnp.nan_to_num(self.matrix, posinf=0, neginf=0))
+        values, vectors = jnp.linalg.eigh(linalg.finite(self.matrix))
         return values + 0 * self.matrix.sum(), vectors
 
 
@@ -65,6 +64,13 @@ def allowed(value: Array, norm: Array, tol: Any, rounding: float = ROUNDING) -> 
     """The residual at which an eigenvalue has converged. It bounds that value's error."""
     floor = jnp.maximum(rounding * jnp.finfo(norm.dtype).eps, tol**2) * norm
     return jnp.minimum(tol * norm, jnp.maximum(tol**0.5 * abs(value), floor))
+
+
+class _Restart(NamedTuple):
+    number: Any
+    basis: Basis
+    leading: Array
+    missed: Any
 
 
 def largest(
@@ -78,9 +84,9 @@ def largest(
     kept = min(max(size // 3, 1), size - 1)
     keeps = jnp.arange(size) < kept
 
-    def run(carry: tuple) -> tuple:
-        count, basis, *_ = carry
-        basis = basis.filled(matvec, kept * (count > 0), jax.random.fold_in(key, count))
+    def run(old: _Restart) -> _Restart:
+        first, own_key = kept * (old.number > 0), jax.random.fold_in(key, old.number)
+        basis = old.basis.filled(matvec, first, own_key)
         values, vectors = (x[..., ::-1] for x in basis.ritz_pairs())
         rows, norm = vectors.T @ basis.rows, jnp.maximum(basis.norm, abs(values).max())
         missed = basis.residual * abs(vectors[-1, 0]) > share * allowed(values[0], norm, tol, 16)
@@ -88,10 +94,8 @@ def largest(
         basis = Basis(
             rows * keeps[:, None], jnp.diag(values * keeps), following, basis.residual, norm
         )
-        return count + 1, basis, rows[0], missed
+        return _Restart(old.number + 1, basis, rows[0], missed)
 
-    def unfinished(carry: tuple) -> Array:
-        return carry[3] & (carry[0] <= restarts)
-
-    _, basis, x, _ = lax.while_loop(unfinished, run, (0, start, start.next, True))
-    return x, basis.norm
+    first = _Restart(0, start, start.next, missed=True)
+    found = lax.while_loop(lambda x: x.missed & (x.number <= restarts), run, first)
+    return found.leading, found.basis.norm

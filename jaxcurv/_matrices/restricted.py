@@ -43,7 +43,6 @@ class Restricted(Matrix):
 
         def one(index: Array) -> Array:
             v = jax.nn.one_hot(index, size, dtype=self.space.dtype) if rows is None else rows[index]
-            result = product(self.space.split(v, self.names))
-            return jnp.concatenate([result[name].ravel() for name in self.names])
+            return trees.ravel(product(self.space.split(v, self.names)), self.names)
 
         return map_products(one, size if rows is None else len(rows), 16)

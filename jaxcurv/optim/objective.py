@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcurv._core import linalg, replicas, trees
+from jaxcurv._core import linalg, replicas, trees, vectors
 from jaxcurv._core.sharding import replicated, sharded_like
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import rows
@@ -108,16 +108,16 @@ class Objective:
 
     def ravel(self, leaves: Named) -> Array:
         """The entries of the parameters `names` as one vector, which is not sharded."""
-        own = {name: leaves[name].astype(self.dtype) for name in self.names}
-        return replicated(lambda x: trees.ravel(x, self.names))(own)
+        return replicated(vectors.ravel)([leaves[name].astype(self.dtype) for name in self.names])
 
     def unravel(self, x: Array, exactly: bool = False) -> Named:
         """The inverse of `ravel`. Its dtypes are the parameters' `exactly`, or float32 at least."""
-        found = trees.unravel(x, {name: y.shape for name, y in self.values.items()})
-        for name, y in self.values.items():
-            dtype = y.dtype if exactly else linalg.statistics_dtype(y.dtype)
-            found[name] = sharded_like(found[name].astype(dtype), jax.typeof(y))
-        return found
+        like = [
+            y if exactly else y.astype(linalg.statistics_dtype(y.dtype))
+            for y in self.values.values()
+        ]
+        found = map(sharded_like, vectors.unravel(x, like), map(jax.typeof, like))
+        return dict(zip(self.names, found, strict=True))
 
     def _loss(self, values: Named) -> Array:
         own = own_params(self.whole, self.options.axis_name)

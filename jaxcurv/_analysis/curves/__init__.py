@@ -14,9 +14,10 @@ from jaxcurv._analysis.curves.fit import Fit, Origin
 from jaxcurv._analysis.curves.spread import Spread
 from jaxcurv._core import checks, kernels, trees
 from jaxcurv._core.trees import Bundle, PyTree
+from jaxcurv._core.vectors import Leaves, ravel, unravel
 from jaxcurv._estimation.arguments import check_integers, check_resolution
 from jaxcurv.optim.minimize import problem, result
-from jaxcurv.optim.minimize.implicit import Leaves, ravel, solve, unravel
+from jaxcurv.optim.minimize.implicit import solve
 
 __all__ = ["Fit", "curve_fit"]
 
@@ -65,22 +66,25 @@ def curve_fit(
     """
     max_steps = checks.positive_integer("max_steps", max_steps)
     _check(model, params, loss, sigma)
-    params = problem.with_floats(params, lambda p: model(p, data.inputs(model, p, x)))
+    # Reading the input tries the model several times, which is traced once for each form of it.
+    tried = trees.jit_arrays(lambda p, x: model(p, x))
+    params = problem.with_floats(params, lambda p: tried(p, data.inputs(tried, p, x)))
     every = problem.read_start(params)
     params = trees.with_leaves(params, every)
-    x = problem.with_floats(data.inputs(model, params, x), lambda x: model(params, x))
+    x = problem.with_floats(data.inputs(tried, params, x), lambda x: tried(params, x))
     check_integers(Bundle.of(x))
     check_resolution("x", x)
     absolute = sigma is not None or loss == "poisson"
-    y, sigma = data.measurements(data.outline(model, params, x), y, sigma, loss)
+    y, sigma = data.measurements(data.outline(tried, params, x), y, sigma, loss)
     x, y = data.without_gaps(x, y)
     masks = problem.read_frozen(frozen, params, every)
     start = {name: leaf for name, leaf in every.items() if not problem.is_whole(masks[name])}
     half, leaves = HalfChiSquare.of(loss, params, start, model, x, y, sigma)
     layout = tuple((name in start, leaf.size) for name, leaf in every.items())
     box = problem.read_box(bounds, masks, params, start)
-    options = tuple(start), layout, absolute, max_steps
-    fit, broken = _fit(half, leaves, box, *options)
+    fit, broken = _fit(
+        half, leaves, box, names=tuple(start), layout=layout, absolute=absolute, max_steps=max_steps
+    )
     problem.check_start(fit.reason, fit.chi_square, broken, start)
     zeros = {name: np.zeros(leaf.shape, leaf.dtype) for name, leaf in every.items()}
     return dataclasses.replace(
@@ -110,11 +114,12 @@ def _check(model: Any, params: PyTree, loss: Any, sigma: Any) -> None:
         )
 
 
-@kernels.jit(static_argnums=(3, 4, 5, 6))
+@kernels.jit(static_argnames=("names", "layout", "absolute", "max_steps"))
 def _fit(
     loss: HalfChiSquare,
     start: Leaves,
     bounds: Any,
+    *,
     names: tuple[str, ...],
     layout: tuple[tuple[bool, int], ...],
     absolute: bool,
@@ -140,5 +145,14 @@ def _fit(
         covariance = jnp.zeros_like(whole).at[block].set(covariance)
         correlation = whole.at[block].set(correlation)
     origin = Origin(loss, leaves, box, spread, point.size, None, names, max_steps)
-    ending = 2 * point.loss, dof, reason == result.CONVERGED, result.Reason(reason)
-    return Fit(leaves, unravel(errors, start), covariance, correlation, *ending, origin), broken
+    return Fit(
+        params=leaves,
+        errors=unravel(errors, start),
+        covariance=covariance,
+        correlation=correlation,
+        chi_square=2 * point.loss,
+        dof=dof,
+        converged=reason == result.CONVERGED,
+        reason=result.Reason(reason),
+        _origin=origin,
+    ), broken

@@ -12,9 +12,9 @@ from jaxcurv._analysis.curves.chi_square import HalfChiSquare
 from jaxcurv._analysis.curves.spread import Spread
 from jaxcurv._core import checks, kernels, trees
 from jaxcurv._core.trees import Bundle, PyTree
+from jaxcurv._core.vectors import Leaves, ravel, unravel
 from jaxcurv._tracing import derivatives
 from jaxcurv._tracing.closed import Closed
-from jaxcurv.optim.minimize.implicit import Leaves, ravel, unravel
 from jaxcurv.optim.minimize.result import Reason
 
 
@@ -113,14 +113,16 @@ class Fit:
         if leaf not in origin.names:
             return (jnp.asarray(leaves[leaf])[index],) * 2
         places = origin.places()[leaf][index]
-        problem = (
-            origin.traced(self.params) if origin.loss.compare is None else origin.loss,
-            origin.leaves,
-            origin.box,
-            origin.spread,
-            origin.size,
+        low, high = profile.ends(
+            loss=origin.traced(self.params) if origin.loss.compare is None else origin.loss,
+            leaves=origin.leaves,
+            box=origin.box,
+            spread=origin.spread,
+            size=origin.size,
+            indices=places.ravel(),
+            sigmas=1.0 * sigmas,
+            max_steps=origin.max_steps,
         )
-        low, high = profile.ends(*problem, places.ravel(), 1.0 * sigmas, max_steps=origin.max_steps)
         return low.reshape(places.shape), high.reshape(places.shape)
 
     def __repr__(self) -> str:

@@ -9,8 +9,9 @@ from jax import Array, lax
 from jaxcurv._analysis.curves.chi_square import HalfChiSquare
 from jaxcurv._analysis.curves.spread import Spread
 from jaxcurv._core import kernels, linalg
+from jaxcurv._core.vectors import Leaves, ravel, unravel
 from jaxcurv.optim.minimize import result
-from jaxcurv.optim.minimize.implicit import Leaves, ravel, solve, unravel
+from jaxcurv.optim.minimize.implicit import solve
 
 # The most fits for one end. Until the end is passed, each goes at most this many times as far.
 _FITS, _GROWTH = 100, 1.5
@@ -78,7 +79,9 @@ def ends(
                 (place(following) == value) & (found | (trial >= room) | jnp.isfinite(outer))
             ) | (outer - inner <= eps**0.5 * inner)
             x = jnp.where(within, point.x, old.x)
-            return _Search(old.fits + 1, following, inner, outer, trial, rise, x, done)
+            return _Search(
+                old.fits + 1, following, inner, outer, last=trial, rise=rise, x=x, done=done
+            )
 
         zero = jnp.zeros_like(centre)
         guess = jnp.where(jnp.isinf(errors[index]), abs(centre) + (centre == 0), errors[index])
@@ -86,7 +89,16 @@ def ends(
             jnp.maximum(jnp.minimum(sigmas, 1 / 4) * guess, 4 * eps * abs(centre)), room
         )
         still = (guess == 0) | (room == 0) | ~jnp.isfinite(spread.scale)
-        first = _Search(zero, trial * (guess != 0), zero, zero + jnp.inf, zero, zero, best, still)
+        first = _Search(
+            fits=zero,
+            trial=trial * (guess != 0),
+            inner=zero,
+            outer=zero + jnp.inf,
+            last=zero,
+            rise=zero,
+            x=best,
+            done=still,
+        )
         found = lax.while_loop(lambda x: ~x.done & (x.fits < _FITS), improve, first)
         # Past its first guess by `1/√eps`, an entry has no digits left to be fitted against.
         endless = jnp.isinf(spread.scale) | (found.inner * eps**0.5 > trial)

@@ -9,8 +9,8 @@ from jax import Array
 
 from jaxcurv._analysis.curves.chi_square import HalfChiSquare
 from jaxcurv._core import linalg, trees
+from jaxcurv._core.vectors import Leaves, ravel, unravel
 from jaxcurv._tracing import derivatives
-from jaxcurv.optim.minimize.implicit import Leaves, ravel, unravel
 from jaxcurv.optim.minimize.point import Point, singular
 
 _times = functools.partial(jnp.matmul, precision="highest")

@@ -145,7 +145,9 @@ def _solve(
     if matrix.streams and not trees.is_traced(unit):
         x, error = solver(damped, b)
     else:
-        x, error = lax.custom_linear_solve(damped, b, solver, solver, method == "cg", has_aux=True)
+        x, error = lax.custom_linear_solve(
+            damped, b, solver, solver, symmetric=method == "cg", has_aux=True
+        )
     # The residual is that of what is returned, which may lie beyond the dtype's range.
     ratio = lax.optimization_barrier(size / unit)
     x = lax.optimization_barrier(x * ratio)

@@ -28,26 +28,44 @@ class Run(NamedTuple):
     least: Array
 
 
+class _Conjugate(NamedTuple):
+    """`size` is the residual's inner product with its preconditioned self."""
+
+    run: Run
+    residual: Array
+    search: Array
+    size: Array
+
+
 def conjugate_gradients(
-    product: Callable, inverse: Callable, b: Array, aim: Callable, steps: Array, least: Array
+    product: Callable, inverse: Callable, b: Array, aim: Callable, steps: Any, least: Array
 ) -> Run:
     """Until the residual is within `aim(run)`."""
 
-    def improve(carry: tuple) -> tuple:
-        run, residual, search, size = carry
+    def improve(old: _Conjugate) -> _Conjugate:
+        run, residual, search, size = old
         curvature = search @ (image := product(search))
         rate = size / curvature
         residual -= rate * image
         following = residual @ (turned := inverse(residual))
         lowest = jnp.minimum(run.least, curvature / (search @ search))
         run = Run(run.x + rate * search, _norm(residual), run.steps + 1, lowest)
-        return run, residual, turned + following / size * search, following
+        return _Conjugate(run, residual, turned + following / size * search, following)
 
-    def unfinished(carry: tuple) -> Array:
-        return (carry[0].left > aim(carry[0])) & (carry[0].steps < steps)
+    start, turned = Run(0 * b, _norm(b), 0 * steps, least), inverse(b)
+    first = _Conjugate(start, residual=b, search=turned, size=b @ turned)
+    return lax.while_loop(
+        lambda x: (x.run.left > aim(x.run)) & (x.run.steps < steps), improve, first
+    ).run
 
-    first = Run(0 * b, _norm(b), 0 * steps, least), b, (turned := inverse(b)), b @ turned
-    return lax.while_loop(unfinished, improve, first)[0]
+
+class _Arnoldi(NamedTuple):
+    """The Hessenberg matrix's `columns`. The residual lies along its left `null` vector."""
+
+    steps: Array
+    basis: Array
+    columns: Array
+    null: Array
 
 
 def gmres(
@@ -57,23 +75,22 @@ def gmres(
     size, length = min(_GMRES_VECTORS, len(b)), _norm(b)
     start = Run(0 * b, length, 0 * steps, 0 * least)
 
-    def extend(carry: tuple) -> tuple:
-        i, basis, columns, null = carry
+    def extend(old: _Arnoldi) -> _Arnoldi:
+        i, basis, columns, null = old
         overlaps = basis @ (y := product(inverse(basis[i])))
         again = basis @ (y := y - overlaps @ basis)
         beyond = _norm(y := y - again @ basis)
-        # The residual lies along the Hessenberg matrix's left null vector.
         null = null.at[i + 1].set(-(null @ (overlaps + again)) / beyond)
         columns = columns.at[i].set((overlaps + again).at[i + 1].set(beyond))
-        return i + 1, basis.at[i + 1].set(linalg.ratio(y, beyond)), columns, null
+        return _Arnoldi(i + 1, basis.at[i + 1].set(linalg.ratio(y, beyond)), columns, null)
 
-    def unfinished(carry: tuple) -> Array:
-        return (length / _norm(carry[3]) > aim(start)) & (carry[0] < jnp.minimum(size, steps))
+    def unfinished(x: _Arnoldi) -> Array:
+        return (length / _norm(x.null) > aim(start)) & (x.steps < jnp.minimum(size, steps))
 
     unit = jnp.eye(1, size + 1, dtype=b.dtype)[0]
     # Columns that are never reached hold unit vectors, which change no other coefficient.
     blank = jnp.eye(size, size + 1, 1, b.dtype)
-    first = start.steps, jnp.outer(unit, linalg.ratio(b, length)), blank, unit
+    first = _Arnoldi(start.steps, jnp.outer(unit, linalg.ratio(b, length)), blank, unit)
     count, basis, columns, null = lax.while_loop(unfinished, extend, first)
     q, r = jnp.linalg.qr(columns.T)
     x = inverse(solve_triangular(r, length * q[0]) @ basis[:-1])

@@ -7,12 +7,13 @@ from jax import Array
 
 from jaxcurv._core import checks, complex_parts, kernels, trees
 from jaxcurv._core.trees import Bundle, PyTree
+from jaxcurv._core.vectors import Leaves, ravel, unravel
 from jaxcurv._estimation.arguments import check_integers, check_resolution, one_batch
 from jaxcurv._estimation.dataset import dataset_of
 from jaxcurv._estimation.options import Options
 from jaxcurv._tracing.closed import Closed
 from jaxcurv.optim.minimize import problem
-from jaxcurv.optim.minimize.implicit import Leaves, ravel, solve, unravel
+from jaxcurv.optim.minimize.implicit import solve
 from jaxcurv.optim.minimize.result import CONVERGED, Minimum, Reason
 
 __all__ = ["Minimum", "minimize"]
@@ -56,7 +57,7 @@ def minimize(
     True: 3.000, 2.000e-09
     """
     max_steps = checks.positive_integer("max_steps", max_steps)
-    options = Options(loss_fn, "exact_GGN", has_aux)
+    options = Options(loss_fn, mode="exact_GGN", has_aux=has_aux)
     if dataset_of(args) is not None:
         raise TypeError("minimize takes all the data at once. Pass its arrays, and not a Dataset.")
     params = problem.with_floats(params, lambda x: loss_fn(x, *one_batch(loss_fn, x, args)))

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 
 from jaxcurv._core import linalg, trees
+from jaxcurv._core.vectors import Leaves, ravel, unravel
 from jaxcurv._estimation.options import Options
 from jaxcurv._tracing import derivatives
 from jaxcurv.optim.minimize.point import Box
@@ -17,20 +18,7 @@ from jaxcurv.optim.minimize.saddles import search_past_saddles
 from jaxcurv.optim.minimize.search import Solution
 from jaxcurv.optim.objective import Objective
 
-Leaves = list[Array]
 _GROUP = 16
-
-
-def ravel(leaves: Leaves) -> Array:
-    """Their entries as one vector, in float32 at least."""
-    dtype = linalg.statistics_dtype(*(x.dtype for x in leaves))
-    return jnp.concatenate([x.astype(dtype).ravel() for x in leaves])
-
-
-def unravel(x: Array, like: Leaves) -> Leaves:
-    """The inverse of `ravel(like)`."""
-    parts = trees.unravel(x, {str(i): y.shape for i, y in enumerate(like)}).values()
-    return [y.astype(own.dtype) for y, own in zip(parts, like, strict=True)]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -49,7 +37,7 @@ def solve(loss: Callable[[Leaves], Array], start: Leaves, box: Box, max_steps: i
 @jax.default_matmul_precision("highest")
 def _search(loss: Callable, start: Leaves, box: Box, max_steps: int) -> Solution:
     def around(x: Array) -> Objective:
-        leaves, options = unravel(x, start), Options(loss, "exact_GGN")
+        leaves, options = unravel(x, start), Options(loss, mode="exact_GGN")
         return Objective("minimize", options, leaves, (), trees.named_leaves(leaves))
 
     return search_past_saddles(around, ravel(start), box, max_steps)

@@ -55,8 +55,7 @@ def _factorised(source: RowSource) -> Array:
 
 def singular(matrix: Array, eps: float) -> tuple[Array, Array, Array, Array]:
     """`U`, `σ` and `Vᵀ` of a matrix whose columns are at most 1 long, and where `σ` is rounding."""
-    # A TPU's iteration never ends on a NaN.
-    left, values, right = jnp.linalg.svd(jnp.nan_to_num(matrix, posinf=0, neginf=0), False)
+    left, values, right = jnp.linalg.svd(linalg.finite(matrix), full_matrices=False)
     return left, values, right, values <= RANK * eps * jnp.maximum(values[0], 1)
 
 
@@ -66,22 +65,29 @@ def _with_hessian(root: Array, hessian: Array, eps: float) -> Array:
     turned = right @ hessian @ right.T
     sizes = jnp.sqrt(values**2 + abs(jnp.diagonal(turned)) + eps * abs(hessian).max() + eps**2)
     matrix = (jnp.diag(values**2) + turned) / sizes[:, None] / sizes[None]
-    values, vectors = jnp.linalg.eigh(jnp.nan_to_num(matrix, posinf=0, neginf=0))
+    values, vectors = jnp.linalg.eigh(linalg.finite(matrix))
     return triangle((jnp.sqrt(abs(values))[:, None] * vectors.T * sizes[None]) @ right)
 
 
-def _determined(
-    root: Array, misfit: Array, rest: Array | None, eps: float
-) -> tuple[Array, Array, Array]:
+class _Model(NamedTuple):
+    """The fields of a `Point`, and whether `root` may yet have directions that are rounding."""
+
+    root: Array
+    misfit: Array
+    flat: Array
+    ill: Array
+
+
+def _determined(root: Array, misfit: Array, rest: Array | None, eps: float) -> _Model:
     """`(S, c)` for which `‖c + Sy‖² / 2` is `‖misfit + Ry‖² / 2 + restᵀy` but for a constant.
 
-    Along a direction in which `R` is rounding and the loss has no slope, `S` forbids a step. The
-    last result is a mixture of those directions.
+    Along a direction in which `R` is rounding and the loss has no slope, `S` forbids a step.
+    `flat` is a mixture of those directions.
     """
 
-    def by_svd(carry: tuple) -> tuple:
+    def by_svd(old: _Model) -> _Model:
         # Of a matrix that the loop does not carry, XLA would take the SVD beforehand.
-        left, values, right, lost = singular(carry[1], eps)
+        left, values, right, lost = singular(old.root, eps)
         others = 0 * values if rest is None else right @ rest
         if rest is not None:
             # A Hessian is rounded in `σ²`. A slope that is rounding too would step anywhere.
@@ -92,14 +98,12 @@ def _determined(
         mixture = right.T @ (
             flat * (right @ np.cos(np.arange(1, len(root) + 1) ** 2).astype(root.dtype))
         )
-        return ill & False, values[:, None] * right, along, mixture
+        return _Model(values[:, None] * right, along, mixture, ill=ill & False)
 
     ill = abs(jnp.diagonal(root)).min() < eps**0.5
     plain = misfit if rest is None else misfit + solve_triangular(root, rest, trans=1)
     # Under `vmap` a `cond` runs both branches, but a loop only runs if some fit needs it.
-    return lax.while_loop(
-        lambda carry: carry[0], by_svd, (ill, root, plain, jnp.zeros_like(plain))
-    )[1:]
+    return lax.while_loop(lambda x: x.ill, by_svd, _Model(root, plain, jnp.zeros_like(plain), ill))
 
 
 class Point(NamedTuple):
@@ -164,8 +168,8 @@ class Point(NamedTuple):
             misfit, rest = 0 * misfit, slope
         if box is not None:
             root, misfit = restricted(root, misfit, free, 0.0)
-        root, misfit, flat = _determined(root, misfit, None if rest is None else free * rest, eps)
-        return cls(x, loss, size, lengths, free, root, misfit, flat, columns)
+        model = _determined(root, misfit, None if rest is None else free * rest, eps)
+        return cls(x, loss, size, lengths, free, model.root, model.misfit, model.flat, columns)
 
     @classmethod
     def blank(cls, x: Array) -> "Point":

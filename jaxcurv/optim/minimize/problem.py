@@ -24,11 +24,9 @@ def _xp(*values: Any) -> Any:
     return jnp if trees.is_traced(values) else np
 
 
-def as_array(x: Any, dtype: Any = None) -> Any:
-    """`x` as an array of the `dtype` that JAX would give it."""
-    if isinstance(x, Array) and dtype in (None, x.dtype) and not x.weak_type:
-        return x
-    return _xp(x).asarray(x, dtype or jnp.result_type(x))
+def _as_array(x: Any) -> Any:
+    """`x` as an array of the dtype that JAX would give it."""
+    return x if isinstance(x, Array) and not x.weak_type else _xp(x).asarray(x, jnp.result_type(x))
 
 
 def with_floats(tree: PyTree, f: Callable[[PyTree], Any]) -> PyTree:
@@ -188,7 +186,7 @@ def read_box(bounds: Any, masks: Named, params: PyTree, start: Named) -> list[li
 def read_start(params: PyTree) -> Named:
     """The floating-point leaves that have entries."""
     leaves = trees.named_leaves(params).items()
-    start = {name: as_array(x) for name, x in leaves if trees.is_inexact(x) and np.size(x)}
+    start = {name: _as_array(x) for name, x in leaves if trees.is_inexact(x) and np.size(x)}
     if not start:
         raise ValueError("params holds no number to fit. Pass a start for each parameter.")
     return start

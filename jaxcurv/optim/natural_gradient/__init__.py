@@ -64,8 +64,7 @@ class _Optimizer:
     example_params: PyTree
     momentum: Any
     frozen: PyTree
-    max_size: int
-    max_iterations: int
+    limits: Limits
     weight_decay: Any
     mask: PyTree
 
@@ -92,19 +91,30 @@ class _Optimizer:
         return NaturalGradientState(*counts, *numbers, _like(params, moving))  # type: ignore[call-arg]
 
     def update(
-        self, grads: Named, old: NaturalGradientState, params: PyTree, args: Any, *given: Any
+        self,
+        grads: Named,
+        old: NaturalGradientState,
+        params: PyTree,
+        args: Any,
+        factors: Any,
+        whole: PyTree,
     ) -> tuple[Named, NaturalGradientState]:
-        (factors, whole), axis_name = given, self.options.axis_name
         if args is None or factors is not None:
             raise ValueError(_NO_BATCH)
-        replicas.check_bound(axis_name)
+        replicas.check_bound(self.options.axis_name)
         args = inputs.check_args("loss_args", args)
         whole = inputs.whole_params(params, whole, "Call update(..., loss_params=params).")
         inputs.check_state(trees.named_leaves(old.momentum), grads)
         # A step magnifies the rounding of products, which an accelerator does in 10 bits or fewer.
         with jax.default_matmul_precision("highest"):
-            batch = self.options, whole, args, list(grads)
-            objective = Objective("natural_gradient", *batch, self.settings.damping is None)
+            objective = Objective(
+                "natural_gradient",
+                self.options,
+                whole,
+                args,
+                grads,
+                penalties=self.settings.damping is None,
+            )
         own = objective.value_and_grad()[1]
         with jax.default_matmul_precision("highest"):
             steps, rate, state = self._step(objective, objective.ravel(grads), own, old)
@@ -121,9 +131,8 @@ class _Optimizer:
         last = objective.ravel(trees.named_leaves(old.momentum))
         rule = self._rule(objective.model, old.count)
         decay = objective.penalty_curvature() if self.settings.damping is None else None
-        limits = Limits(self.settings.damping, self.max_size, self.max_iterations)
         measured = decay is None and not isinstance(rule, Bound)
-        local = Local.of(objective, grads, own, limits, measured)
+        local = Local.of(objective, grads, own, self.limits, measured)
         system, chain = local.system, local.chain
         magnitude, length = system.magnitude(grads), jnp.sqrt(dot(grads, grads))
         # Where there is no curvature yet, the gradient's length gives the damping a scale.
@@ -142,9 +151,12 @@ class _Optimizer:
         # A batch of padding says nothing about the damping.
         next_damping = jnp.where(length > 0, choice.damping, old.damping)
         next_damping = next_damping if self.settings.damping is None else damping
-        count = optax.safe_increment(old.count)
-        new = NaturalGradientState(
-            count, old.skipped, next_damping, choice.rate, choice.gain, momentum
+        new = old._replace(
+            count=optax.safe_increment(old.count),
+            damping=next_damping,
+            learning_rate=choice.rate,
+            gain=choice.gain,
+            momentum=momentum,
         )
         # A finite batch that could not be solved was damped too little for this precision.
         retried = jnp.where(finite & (self.settings.damping is None), 10 * damping, old.damping)
@@ -175,10 +187,9 @@ _NO_BATCH = (
 )
 
 
-def _like(tree: PyTree, leaves: dict[str, Any], default: Any = None) -> PyTree:
-    """`tree` with each leaf replaced by the one of its name, or else by `default`."""
-    found = [leaves.get(name, default) for name in trees.named_leaves(tree)]
-    return jax.tree.unflatten(jax.tree.structure(tree), found)
+def _like(tree: PyTree, leaves: dict[str, Any]) -> PyTree:
+    """`tree` with each leaf replaced by the one of its name, or else by `None`."""
+    return jax.tree.unflatten(jax.tree.structure(tree), map(leaves.get, trees.named_leaves(tree)))
 
 
 def natural_gradient(
@@ -250,23 +261,25 @@ def natural_gradient(
     [0.5, -1.0]
     """
     checks.check("momentum", momentum, checks.FRACTION)
-    iterations = CHOSEN_ITERATIONS if damping is None else GIVEN_ITERATIONS
+    if max_iterations is None:
+        max_iterations = CHOSEN_ITERATIONS if damping is None else GIVEN_ITERATIONS
     checks.check("weight_decay", weight_decay, checks.NON_NEGATIVE, False, schedule=True)
-    options = Options(loss_fn, "exact_GGN", has_aux, axis_name)
+    options = Options(loss_fn, mode="exact_GGN", has_aux=has_aux, axis_name=axis_name)
     options.loss_fn, frozen = complex_parts.OfParts(loss_fn), complex_parts.mask_of_parts(frozen)
     optimizer = _Optimizer(
-        options,
-        Settings(learning_rate, schedule, damping, norm_constraint),
-        inputs.check_args("example_args", example_args),
-        example_params,
-        momentum,
-        frozen,
-        checks.positive_integer("max_size", MAX_SIZE if max_size is None else max_size),
-        checks.positive_integer(
-            "max_iterations", iterations if max_iterations is None else max_iterations
+        options=options,
+        settings=Settings(learning_rate, schedule, damping, norm_constraint),
+        example_args=inputs.check_args("example_args", example_args),
+        example_params=example_params,
+        momentum=momentum,
+        frozen=frozen,
+        limits=Limits(
+            damping,
+            checks.positive_integer("max_size", MAX_SIZE if max_size is None else max_size),
+            checks.positive_integer("max_iterations", max_iterations),
         ),
-        weight_decay,
-        complex_parts.mask_of_parts(mask),
+        weight_decay=weight_decay,
+        mask=complex_parts.mask_of_parts(mask),
     )
     real = inputs.transformation(optimizer.init, optimizer.update, frozen)
     split = complex_parts.split

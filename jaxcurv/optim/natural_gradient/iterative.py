@@ -11,6 +11,7 @@ from jaxcurv._core import linalg, replicas
 from jaxcurv._core.pieces import total
 from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.sharding import replicated
+from jaxcurv._matrices.inverses import krylov
 from jaxcurv.optim.natural_gradient.parts import Part
 from jaxcurv.optim.natural_gradient.systems import BatchSpace, Gradient, dot
 
@@ -67,17 +68,6 @@ class MatrixFree:
         def damped(v: Array) -> Array:
             return self.multiply(v) + damping * v
 
-        def unfinished(carry: tuple) -> Array:
-            return (carry[0] < self.iterations) & (carry[1] > self.tolerance**2)
-
-        # JAX's own solver fails under `shard_map` when the product closes over a replica's batch.
-        def iterate(carry: tuple) -> tuple:
-            count, size, solution, residual, search = carry
-            rate = size / dot(search, image := damped(search))
-            solution, residual = solution + rate * search, residual - rate * image
-            left = dot(residual, residual)
-            return count + 1, left, solution, residual, residual + left / size * search
-
         v = gradient.whole - self.multiply(start)
         length = jnp.sqrt(dot(v, v))
         if self.parts:
@@ -85,6 +75,12 @@ class MatrixFree:
             share = linalg.ratio(dot(change, v), dot(change, image := damped(change)))
             start, v = start + share * change, v - share * image
         # At unit length, the inner products stay in range whatever the loss's scale.
-        unit = linalg.ratio(v, length)
-        first = 0, dot(unit, unit), jnp.zeros_like(v), unit, unit
-        return start + length * lax.while_loop(unfinished, iterate, first)[2]
+        found = krylov.conjugate_gradients(
+            damped,
+            inverse=lambda x: x,
+            b=linalg.ratio(v, length),
+            aim=lambda _: self.tolerance,
+            steps=self.iterations,
+            least=damping.astype(v.dtype),
+        )
+        return start + length * found.x

@@ -23,7 +23,6 @@ from jaxcurv.optim.natural_gradient.gradient import Chain
 from jaxcurv.optim.natural_gradient.iterative import MatrixFree
 from jaxcurv.optim.natural_gradient.metric import Metric
 from jaxcurv.optim.natural_gradient.parts import Part, are_best_packed, gauss_newton
-from jaxcurv.optim.natural_gradient.steps import Direction
 from jaxcurv.optim.natural_gradient.systems import (
     BatchSpace,
     Gradient,
@@ -44,6 +43,26 @@ class Limits(NamedTuple):
     damping: Any
     max_size: int
     max_iterations: int
+
+
+class Direction(NamedTuple):
+    """What is known of the new direction `φ`, the last step's direction `ψ` and the gradient `g`.
+
+    Attributes:
+        slope: `gᵀφ`.
+        size: `φᵀ(G + λI)φ`.
+        last_slope: `gᵀψ`, which is negative if the last step went too far for this batch.
+        last_size: `ψᵀ(G + λI)ψ`.
+        flat: Whether the damping decides most of `φ`, and may have magnified rounding errors.
+        exact: The metric's strength, which is 1 where the residuals are too small to be noise.
+    """
+
+    slope: Array
+    size: Array
+    last_slope: Array
+    last_size: Array
+    flat: Array
+    exact: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,15 +122,8 @@ class Local:
             system = replicated(lambda parts: BatchSpace.of(parts, axis_name))(parts)
         else:
             system = _matrix_free(objective, parts, metric, limits, height)
-        return cls(
-            objective,
-            sources,
-            metric,
-            system,
-            gradient,
-            chain,
-            measured and squares and bool(sources),
-        )
+        bends = measured and squares and bool(sources)
+        return cls(objective, sources, metric, system, gradient, chain, bends)
 
     def least_damping(self, magnitude: Array) -> Array:
         """The system's. A metric evens out the kernel's eigenvalues, so that less will do."""
@@ -159,8 +171,10 @@ class Local:
 
 @dataclasses.dataclass(frozen=True)
 class Path:
-    """A `steps.Path`. `whitened` is the direction in the metric's coordinates, and `floored`
-    whether the damping is the least that rounding allows."""
+    """The batch's loss along the `direction` `φ`, which is `whitened` in the metric's coordinates.
+
+    It is `floored` if the damping is the least that rounding allows.
+    """
 
     local: Local
     direction: Array
@@ -169,6 +183,11 @@ class Path:
     floored: Array
 
     def losses(self, full: Array, trials: Array) -> tuple[Array, Array]:
+        """Those after each trial `(s, b, c)`, and the bend `a` of the step `-full · φ`.
+
+        A trial is the step `bψ - s · full · φ + s² a`, with the parameters moved by `c` units in
+        their last place.
+        """
         objective, straight = self.local.objective, -full * self.direction
         given = {k: trees.named_leaves(objective.whole)[k] for k in objective.names}
         weights = objective.ravel(given)
@@ -262,5 +281,8 @@ def _matrix_free(
     passes = sum(mark.outputs_per_example for mark in marks)
     room = limits.max_size - replicas.replica_count(axis_name) * passes
     sweeps = room > 0 and all(x.loss.residual and not x.loss.centered for x in marks)
-    sweep = (parts, math.ceil(height / room), axis_name) if sweeps and parts else ()
-    return MatrixFree(product, eps ** (2 / 3), limits.max_iterations, *sweep)
+    system = MatrixFree(product, tolerance=eps ** (2 / 3), iterations=limits.max_iterations)
+    if not (sweeps and parts):
+        return system
+    blocks = math.ceil(height / room)
+    return dataclasses.replace(system, parts=parts, blocks=blocks, axis_name=axis_name)

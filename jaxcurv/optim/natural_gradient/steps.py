@@ -7,13 +7,14 @@ its steps are bounded in the Fisher metric, and shortened while each undoes the 
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._core import checks, linalg
+from jaxcurv.optim.natural_gradient.local import Direction, Path
 
 # Momentum remembers this many steps at first, and at most. A long memory slows the first steps, but
 # later it reaches the directions whose curvature is below the least damping.
@@ -35,26 +36,6 @@ SCORE_BOUND, SCORE_DAMPING, LEAST_SCORE_DAMPING = 0.1, 0.1, 1e-3
 AGILITY = 0.1
 
 
-class Direction(NamedTuple):
-    """What is known of the new direction `φ`, the last step's direction `ψ` and the gradient `g`.
-
-    Attributes:
-        slope: `gᵀφ`.
-        size: `φᵀ(G + λI)φ`.
-        last_slope: `gᵀψ`, which is negative if the last step went too far for this batch.
-        last_size: `ψᵀ(G + λI)ψ`.
-        flat: Whether the damping decides most of `φ`, and may have magnified rounding errors.
-        exact: The metric's strength, which is 1 where the residuals are too small to be noise.
-    """
-
-    slope: Array
-    size: Array
-    last_slope: Array
-    last_size: Array
-    flat: Array
-    exact: Any
-
-
 class Choice(NamedTuple):
     """The step is `bend - rate · φ`, and the next momentum `kept · φ`. The rest is state."""
 
@@ -62,23 +43,8 @@ class Choice(NamedTuple):
     kept: Array
     damping: Array
     gain: Array
-    finite: Array
-    bend: Array
-
-
-class Path(Protocol):
-    """The batch's loss along the direction `φ`."""
-
-    @property
-    def direction(self) -> Array:
-        """`φ`."""
-
-    def losses(self, full: Array, trials: Array) -> tuple[Array, Array]:
-        """Those after each trial `(s, b, c)`, and the bend `a` of the step `-full · φ`.
-
-        A trial is the step `bψ - s · full · φ + s² a`, with the parameters moved by `c` units in
-        their last place.
-        """
+    finite: Any = True
+    bend: Any = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +93,7 @@ class Search:
         rate = jnp.minimum(gain, 1 / (1 + count / HALF_STEPS)) if falls else gain
         full = one * share * jnp.minimum(settings.at("learning_rate", count, rate), longest)
         if settings.learning_rate is not None and settings.damping is not None:
-            return Choice(full, one, damping, gain, jnp.array(True), jnp.zeros_like(path.direction))
+            return Choice(full, kept=one, damping=damping, gain=gain)
 
         shares = jnp.array(SHARES[: None if settings.learning_rate is None else 2], one.dtype)
         trials = jnp.array([(x, 0, 0) for x in shares] + [(0, full, 0), (0, 0, 1)])
@@ -148,8 +114,8 @@ class Search:
         damping = jnp.maximum(damping, (1 - found.exact) * (1 - gain) * found.slope)
         # Such steps would wander along directions that no data determine, so they only lower it.
         taken = jnp.where(hidden & found.flat & (settings.damping is None), 0, shares[best])
-        bend = taken**2 * bend
-        return Choice(taken * full, taken, damping, gain, jnp.isfinite(losses[0]), bend)
+        finite = jnp.isfinite(losses[0])
+        return Choice(taken * full, taken, damping, gain, finite=finite, bend=taken**2 * bend)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,7 +147,7 @@ class Bound:
         # A long step would follow a batch's noise far into the directions that it hardly samples.
         reach = jnp.sqrt(linalg.ratio(rate**2 * found.size, SCORE_BOUND * self.weight))
         damping = self.weight * jnp.clip(SCORE_DAMPING * reach, LEAST_SCORE_DAMPING, SCORE_DAMPING)
-        return Choice(rate, one, damping, gain, jnp.array(True), jnp.zeros_like(path.direction))
+        return Choice(rate, kept=one, damping=damping, gain=gain)
 
 
 @dataclasses.dataclass(frozen=True)
