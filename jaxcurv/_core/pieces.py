@@ -42,6 +42,17 @@ def sum_in_pieces(
     return lax.scan(lambda x, start: (add(x, f(start, size)), None), f(0, first), starts)[0]
 
 
+def sum_in_loop(f: Callable[[Array], Any], count: int) -> Any:
+    """`f(0) + ... + f(count - 1)`, for an `f` that gives a pytree and is traced once."""
+    f = jax.jit(f)
+
+    def add(total: Any, index: Array) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, f(index)), None
+
+    zeros = jax.tree.map(jnp.zeros_like, f(jnp.int32(0)))
+    return lax.scan(add, zeros, jnp.arange(count, dtype=jnp.int32))[0]
+
+
 def total(parts: Iterable[Array]) -> Array:
     """The sum of one or more arrays."""
     return functools.reduce(jnp.add, parts)

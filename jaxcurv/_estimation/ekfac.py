@@ -46,7 +46,7 @@ def ekfac(
     >>> jaxcurv.ekfac(loss_fn, jnp.ones(2), x).eigenvalues().round(3).tolist()
     [2.0, 8.0]
     """
-    checked = Options.given("ekfac", loss_fn, mode, **options)
+    checked = Options.given("ekfac", loss_fn, mode=mode, **options)
     modes.check_key(checked.kind, key)
     problem = Problem.of(checked, params, args, checked.wrt)
     run = functools.partial(problem.pool, key=key if checked.kind.random else None)

@@ -101,8 +101,21 @@ def fisher_estimator(
     w      b     5×5 ⊗ 3×3  140 B
     Factors: 140 B
     """
-    shared = loss_fn, mode, has_aux, axis_name, sharing, rows, num_samples, wrt, allow_unused
-    options = Options(*shared, strict, max_factor_size, block_size, fallback)
+    options = Options(
+        loss_fn,
+        mode=mode,
+        has_aux=has_aux,
+        axis_name=axis_name,
+        sharing=sharing,
+        rows=rows,
+        num_samples=num_samples,
+        wrt=wrt,
+        allow_unused=allow_unused,
+        strict=strict,
+        max_factor_size=max_factor_size,
+        block_size=block_size,
+        fallback=fallback,
+    )
 
     @trees.jit_arrays
     def compute(params: PyTree, args: tuple, key: Array | None) -> tuple[Estimate, Any]:
@@ -158,7 +171,7 @@ class _ByLoss:
             return jax.tree.map(jax.numpy.asarray, options(*args))
 
         joining = Joining(Bundle.of((arrays, (params,), {})), batch, self.reduction)
-        return pooling.by_loss(joining, out._replace(aux=None), False, aux=True)
+        return pooling.by_loss(joining, out._replace(aux=None), whole_loss=False, aux=True)
 
 
 def estimate_batch(

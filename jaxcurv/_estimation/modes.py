@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._core import linalg
+from jaxcurv._tracing.families import random_signs
 from jaxcurv._tracing.marks import Noise
 from jaxcurv._tracing.terms import Mark
 
@@ -93,14 +94,13 @@ def along_examples(mark: Mark, values: Array, ndim: int) -> Array:
     return values.reshape([-1 if axis == mark.example_axis else 1 for axis in range(ndim)])
 
 
-def signs(number: int, examples: Array) -> Array:
-    """A fixed pseudo-random sign for each of `examples`, of the mark with this `number`."""
-    key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), number)
+def signs(examples: Array) -> Array:
+    """A fixed pseudo-random sign for each of `examples`.
+
+    It is the same for every mark, so that the losses of one example keep their cross terms.
+    """
+    key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), 0)
     return jax.vmap(lambda i: jax.random.rademacher(jax.random.fold_in(key, i), ()))(examples)
-
-
-def _random_signs(key: Array, x: Array) -> Array:
-    return jnp.zeros_like(x) + jax.random.rademacher(key, x.shape, x.dtype)
 
 
 def directions(
@@ -130,7 +130,7 @@ def directions(
             return lambda index: rule(noise(index), *operands)
         root = rule(*operands)
         if mode.random:
-            return lambda index: root(noise(index).draw(_random_signs, x))
+            return lambda index: root(noise(index).draw(random_signs, x))
         shape = [1 if axis == mark.example_axis else n for axis, n in enumerate(x.shape)]
         columns = start + jnp.arange(math.prod(shape)).reshape(shape)
         return lambda index: root(jnp.zeros_like(x) + (columns == index).astype(x.dtype))

@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxcurv._core import linalg, replicas
-from jaxcurv._core.pieces import total
+from jaxcurv._core.pieces import sum_in_loop, total
 from jaxcurv._core.sharding import replicated, typed_like
 from jaxcurv._core.shards import Shards, divided
 from jaxcurv._core.trees import PyTree
@@ -39,15 +39,7 @@ _FOR_TRACES = 8
 
 def sum_over(count: int, f: Callable[[Any], PyTree]) -> PyTree:
     """`f(0) + ... + f(count - 1)`, with `f` compiled once."""
-    if count == 1:
-        return f(0)
-    f = jax.jit(channels_last(f))
-    zeros = jax.tree.map(jnp.zeros_like, f(jnp.int32(0)))
-
-    def add(total: PyTree, index: Array) -> tuple[PyTree, None]:
-        return jax.tree.map(jnp.add, total, f(index)), None
-
-    return lax.scan(add, zeros, jnp.arange(count, dtype=jnp.int32))[0]
+    return f(0) if count == 1 else sum_in_loop(channels_last(f), count)
 
 
 class Passes:
@@ -72,8 +64,14 @@ class Passes:
         shared = any(map(plan.unmatched, plan.kronecker))
         self.signed = self.mode.exact or (shared and not self.mode.random)
         pooled = options.sharing == "reduce" and not by_example
-        keep_all = options.rows == "all"
-        self.tapped = Tapped(plan, options.cap, keep_all, by_example or pooled, pooled, shards)
+        self.tapped = Tapped(
+            plan,
+            options.cap,
+            keep_all=options.rows == "all",
+            by_example=by_example or pooled,
+            pooled=pooled,
+            shards=shards,
+        )
 
         def forward(params: dict, sinks: list) -> tuple[list, list]:
             return model.outputs(params, self.tapped, zip(self.tapped.stacked, sinks, strict=True))
@@ -102,13 +100,13 @@ class Passes:
         params, sinks = self._pullback(list(map(typed_like, seeds, self.outputs)))
         return params, dict(zip(self.tapped.stacked, sinks, strict=True))
 
-    def per_example(self, values: Callable[[int, Array], Array], seeds: list[Array]) -> list[Array]:
-        """`seeds` times `values(mark's number, examples' numbers over all replicas)`."""
+    def per_example(self, values: Callable[[Array], Array], seeds: list[Array]) -> list[Array]:
+        """`seeds` times `values(examples' numbers over all replicas)`."""
         replica = replicas.replica_index(self.options.axis_name)
         scaled = []
-        for number, (mark, seed) in enumerate(zip(self.plan.model.marks, seeds, strict=True)):
+        for mark, seed in zip(self.plan.model.marks, seeds, strict=True):
             examples = replica * mark.examples + jnp.arange(mark.examples)
-            scaled.append(seed * modes.along_examples(mark, values(number, examples), seed.ndim))
+            scaled.append(seed * modes.along_examples(mark, values(examples), seed.ndim))
         return scaled
 
     def seeds(self, index: Any) -> list[Array]:
@@ -116,7 +114,7 @@ class Passes:
         share = 1 / math.sqrt(self.count) if self.mode.random else 1
         pairs = zip(self.weights, self.directions(index), strict=True)
         seeds = [modes.weigh(share * modes.root_weight(w), s) for w, s in pairs]
-        return self.per_example(_signs, seeds) if self.signed else seeds
+        return self.per_example(modes.signs, seeds) if self.signed else seeds
 
     def params_stats(self) -> dict[str, Array]:
         """`w · s`, over all passes, carried to the parameters."""
@@ -187,7 +185,7 @@ class Passes:
             rows = self.by_example(use, rows, by_position=True)
             a = jax.vmap(functools.partial(sum_inputs, use.tap))(rows)
             totals.append((a, rows.g.sum(1), rows.live.sum(1)))
-        a, g, count = (functools.reduce(jnp.add, parts) for parts in zip(*totals, strict=True))
+        a, g, count = map(total, zip(*totals, strict=True))
         cap, lookup = self.options.cap, all(use.tap.lookup for use in uses)
         means = linalg.ratio(a, count)
         a = linalg.gram(means, dense=False) if lookup else cap.gram(means)
@@ -271,19 +269,14 @@ class Passes:
         groups = self.plan.examples * replicas.replica_count(self.options.axis_name)
         if groups**2 * sum(x.size for x in self.plan.model.params.values()) > _SMALL_PROBLEM:
             groups = min(groups, most)
-        parts = self._apart(seeds if self.signed else self.per_example(_signs, seeds))
+        parts = self._apart(seeds if self.signed else self.per_example(modes.signs, seeds))
 
         def one(group: Array) -> PyTree:
-            own = (self.per_example(lambda _, i: i % groups == group, x) for x in parts)
+            own = (self.per_example(lambda i: i % groups == group, x) for x in parts)
             found = [self._total(self.pull_back(x)[0], names, square) for x in own]
             return jax.tree.map(lambda *x: total(x), *found)
 
         return sum_over(groups, one)
-
-
-def _signs(number: int, examples: Array) -> Array:
-    """The same for every mark, so that the losses of one example keep their cross terms."""
-    return modes.signs(0, examples)
 
 
 def by_step(use: Linear, rows: Rows) -> Rows:

@@ -8,7 +8,6 @@ Rows are read off the taps only where the examples are proved not to interact. E
 parameter takes the slow way: a backward pass for each row, or a forward one for each entry.
 """
 
-import copy
 import dataclasses
 import math
 from collections.abc import Callable, Collection
@@ -67,7 +66,7 @@ def as_outer(place: Place, terms: Terms, inputs: list[Array], cotangents: list[A
 
 def exact_plan(model: Model, names: Collection[str]) -> Plan:
     """A plan whose taps give exact rows, with every other parameter in `probed`."""
-    plan = copy.copy(Plan(model, names, allow_unused=True))
+    plan = Plan(model, names, allow_unused=True)
     uses = plan.uses
 
     def is_exact(use: Any) -> bool:
@@ -106,25 +105,20 @@ def exact_plan(model: Model, names: Collection[str]) -> Plan:
 class RowSource:
     """One marked loss of a traced model, ready to give the rows of the parameters `names`.
 
+    `options.mode` is an exact one.
+
     Attributes:
-        count: The passes `k`, which `options.mode` decides.
+        count: The passes `k`, one for each output of an example.
         by_columns: Whether all rows come at once, from a forward pass for each parameter entry.
         slow: The parameters that take the slow way.
         root_weight: `√w` for each element of the loss.
     """
 
-    def __init__(
-        self,
-        options: Options,
-        model: Model,
-        mark: Mark,
-        names: Collection[str],
-        key: Array | None = None,
-    ) -> None:
+    def __init__(self, options: Options, model: Model, mark: Mark, names: Collection[str]) -> None:
         self.model, self.mark = dataclasses.replace(model, marks=[mark]), mark
         self.shapes = {name: model.params[name].shape for name in names}
         self.plan = exact_plan(self.model, names)
-        self.count = mark.outputs_per_example if options.kind.exact else options.num_samples
+        self.count = mark.outputs_per_example
         size = sum(map(math.prod, self.shapes.values()))
         if min(size, self.count) > modes.MAX_EXACT_PASSES:
             raise ValueError(
@@ -136,29 +130,25 @@ class RowSource:
         if self.by_columns:
             # A forward pass for each entry gives all the rows at once.
             self.plan.kronecker, self.plan.elementwise, self.plan.probed = {}, {}, list(names)
-        self.passes = Passes(dataclasses.replace(options, rows="all"), self.plan, key, True)
+        self.passes = Passes(
+            dataclasses.replace(options, rows="all"), self.plan, key=None, by_example=True
+        )
         self.slow = self.plan.probed
         self.root_weight = modes.root_weight(self.passes.weights[0])
 
     def seed(self, index: Any) -> Array:
         """The cotangent `√w · s` of the mark's outputs in one pass."""
-        share = 1 / math.sqrt(self.count) if self.passes.mode.random else 1
-        return modes.weigh(share * self.root_weight, self.passes.directions(index)[0])
+        return modes.weigh(self.root_weight, self.passes.directions(index)[0])
 
     def along_seeds(self, tangent: Array) -> Array:
         """The inner products of a change in the outputs with each seed: `(examples, passes)`."""
-        mark, mode = self.mark, self.passes.mode
-        if not mode.exact:
-            axes = [axis for axis in range(tangent.ndim) if axis != mark.example_axis]
-            one = lambda i: jnp.sum(self.seed(i) * tangent, axes).ravel()  # noqa: E731
-            return jax.vmap(one, out_axes=1)(jnp.arange(self.count))
         (y,), (targets,) = self.passes.outputs, self.passes.targets
         y = y.astype(linalg.statistics_dtype(y.dtype))
-        root = getattr(mark.loss, mode.needs)(y, *targets)
+        root = getattr(self.mark.loss, self.passes.mode.needs)(y, *targets)
         return self.by_example(jax.vjp(root, y)[1](typed_like(tangent, y))[0])
 
     def by_example(self, x: Array) -> Array:
-        """`√w · x` for an array like the outputs, as `(examples, passes)` of an exact mode."""
+        """`√w · x` for an array like the outputs, as `(examples, passes)`."""
         x = jnp.moveaxis(modes.weigh(self.root_weight, x), self.mark.example_axis or 0, 0)
         return x.reshape(self.mark.examples, -1)
 
@@ -290,4 +280,4 @@ def jacobian_source(call: Bundle, batch: Bundle, names: Collection[str]) -> RowS
         return l2_loss(checked_output(f, params, *args)).sum()
 
     model = trace(loss_fn, params, batch.open(), has_aux=False)
-    return RowSource(Options(loss_fn, "exact_GGN"), model, model.marks[0], names)
+    return RowSource(Options(loss_fn, mode="exact_GGN"), model, model.marks[0], names)

@@ -89,10 +89,11 @@ class Tapped(Evaluator):
         self,
         plan: Plan,
         cap: linalg.Cap,
+        *,
         keep_all: bool,
         by_example: bool,
-        pooled: bool = False,
-        shards: Shards | None = None,
+        pooled: bool,
+        shards: Shards | None,
     ) -> None:
         self.pooled, self.shards = pooled, shards
         self.plan, self.cap, self.keep_all, self.by_example = plan, cap, keep_all, by_example

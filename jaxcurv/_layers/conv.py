@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcurv._core.linalg import Cap
+from jaxcurv._core.pieces import sum_in_loop
 from jaxcurv._core.trees import PyTree
 from jaxcurv._layers.linear import Linear, Rows, Saved, Tap, Unsupported, linear_use, read_rows
 from jaxcurv._tracing.example_axis import SINGLE, Examples
@@ -38,7 +39,7 @@ def convolution(op: Op, index: int, view: View, size: int) -> Linear:
         return _patches(op, _padded(op, image))
 
     channels = {result_spec[1]: view.axes[out_axis]}
-    return linear_use("conv", op, index, view, size, offsets, channels, lambda x: x[0], arrange)
+    return linear_use("conv", op, index, view, size, offsets, channels, arrange=arrange)
 
 
 def _geometry(op: Op) -> list[tuple[int, int, int]]:
@@ -119,7 +120,6 @@ def sum_over_tiles(
     counts = [math.ceil(n / size) for n, size in zip(positions, tile, strict=True)]
     on_tile = dataclasses.replace(tap, arrange=functools.partial(_patches, op))
 
-    @jax.jit
     def one(image: Array, g: Array, index: Array) -> PyTree:
         fresh: list[Array] = []
         corner = _unravel(index, counts)
@@ -140,12 +140,7 @@ def sum_over_tiles(
             g, keep = jnp.where(mask, g, 0), keep_all and mask.reshape(-1, 1, 1)
         return f(read_rows(on_tile, saved._replace(source=image), g, keep))
 
-    def add(total: PyTree, index: Array) -> tuple[PyTree, None]:
-        return jax.tree.map(jnp.add, total, one(image, g, index)), None
-
-    image, indices = _padded(op, saved.source), jnp.arange(math.prod(counts), dtype=jnp.int32)
-    zeros = jax.tree.map(jnp.zeros_like, one(image, g, indices[0]))
-    return lax.scan(add, zeros, indices)[0]
+    return sum_in_loop(functools.partial(one, _padded(op, saved.source), g), math.prod(counts))
 
 
 def _unravel(index: Array, shape: Sequence[int]) -> list[Array]:

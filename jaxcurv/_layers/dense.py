@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxcurv._layers.linear import Linear, Partner, Unsupported, linear_use
+from jaxcurv._tracing.axes import free_axes
 from jaxcurv._tracing.graph import Op
 from jaxcurv._tracing.views import View, strided
 
@@ -14,10 +15,7 @@ def dense(op: Op, index: int, view: View, size: int) -> Linear:
     """Contracted axes are inputs, the weight's free axes outputs, and batch axes a stack."""
     contracted, batch = op.params["dimension_numbers"]
     other = 1 - index
-    free = [
-        [i for i in range(len(node.shape)) if i not in (*contracted[side], *batch[side])]
-        for side, node in enumerate(op.inputs)
-    ]
+    free = [free_axes(op, side) for side in (0, 1)]
     # A weight that is only broadcast along a batch axis is one matrix, and that axis holds rows.
     shared = [k for k, axis in enumerate(batch[index]) if view.repeats(axis)]
     stack = [k for k in range(len(batch[index])) if k not in shared]
@@ -38,7 +36,7 @@ def dense(op: Op, index: int, view: View, size: int) -> Linear:
 
     view, offsets, partner = _factor(view, offsets) if view.factor else (view, offsets, None)
     return linear_use(
-        "dense", op, index, view, size, offsets, channels, lambda x: x[other], arrange, partner
+        "dense", op, index, view, size, offsets, channels, arrange=arrange, partner=partner
     )
 
 

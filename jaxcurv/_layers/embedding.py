@@ -20,7 +20,11 @@ def embedding(op: Op, index: int, view: View, size: int) -> Linear:
         raise Unsupported(f"`{op.name}` picks something other than rows from it")
     feature = max(whole)
     vocabulary, look_up = numbering(op, view, [feature])
-    return _table(op, index, view, size, vocabulary, view.axes[feature], whole[feature], look_up)
+    offsets = np.zeros(1), vocabulary, view.axes[feature]
+    channels = {whole[feature]: view.axes[feature]}
+    return linear_use(
+        "embedding", op, index, view, size, offsets, channels, arrange=_column, look_up=look_up
+    )
 
 
 def whole_axes(op: Op, view: View) -> dict[int, int]:
@@ -80,29 +84,16 @@ def positions(op: Op, index: int, view: View, shape: tuple[int, ...], cut: bool)
         return jnp.broadcast_to(np.nan_to_num(ids, nan=-1).astype(np.int32), narrow)
 
     view = view.with_axes(view.axes, base=0.0)
-    vocabulary = np.arange(count) * float(width)
-    use = _table(op, index, view, size, vocabulary, view.axes[feature], feature, look_up)
+    offsets = np.zeros(1), np.arange(count) * float(width), view.axes[feature]
+    channels = {feature: view.axes[feature]}
+    use = linear_use(
+        "embedding", op, index, view, size, offsets, channels, arrange=_column, look_up=look_up
+    )
     if len(view.axes[feature]) == width:
         return use
     base, (stack, rows, _) = use.region.offsets()
     whole = find_region(view.source, size, base - base % width, (stack, rows, np.arange(width)))
     return widen(use, whole) if whole else None
-
-
-def _table(
-    op: Op,
-    index: int,
-    view: View,
-    size: int,
-    vocabulary: np.ndarray,
-    features: np.ndarray,
-    result_axis: int,
-    look_up: Callable[[list], Array],
-) -> Linear:
-    offsets, channels = (np.zeros(1), vocabulary, features), {result_axis: features}
-    return linear_use(
-        "embedding", op, index, view, size, offsets, channels, look_up, _column, lookup=True
-    )
 
 
 def _column(ids: Array) -> Array:

@@ -18,6 +18,7 @@ from jaxcurv._layers import linear
 from jaxcurv._layers.embedding import numbering, whole_axes
 from jaxcurv._layers.linear import Linear, Route, Rows, Saved, Tap, Unsupported, linear_use
 from jaxcurv._matrices.sums import Sums
+from jaxcurv._tracing.axes import free_axes
 from jaxcurv._tracing.graph import Op
 from jaxcurv._tracing.views import View, strided
 
@@ -72,10 +73,7 @@ def _product(op: Op, index: int, view: View, size: int) -> Linear:
     axes = [x - first for x, first in zip(view.axes, firsts, strict=True)]
     first_pick, base = divmod(view.base + sum(firsts), size)
     contracted, batch = op.params["dimension_numbers"]
-    free = [
-        [i for i in range(len(node.shape)) if i not in (*contracted[side], *batch[side])]
-        for side, node in enumerate(op.inputs)
-    ]
+    free = [free_axes(op, side) for side in (0, 1)]
     rows = [i for i, x in enumerate(axes) if not np.any(x % size != 0)]
     entries = [x for i, x in enumerate(axes) if i not in rows] + [x for _, x in view.scans]
     hidden = picked.op.parent not in (None, *op.ancestors)
@@ -118,9 +116,7 @@ def _product(op: Op, index: int, view: View, size: int) -> Linear:
 
     first = len(batch[index]) + (len(free[0]) if index else 0)
     channels = {first + free[index].index(axis): axes[axis] for axis in outputs}
-    use = linear_use(
-        "experts", op, index, view, size, offsets, channels, lambda x: x[other], arrange
-    )
+    use = linear_use("experts", op, index, view, size, offsets, channels, arrange=arrange)
     copies = math.prod(len(axes[contracted[index][k]]) for k in summed)
     return _routed(use, Route(tuple(picked.op.inputs[1:]), experts, copies))
 
@@ -141,7 +137,7 @@ def _ragged(op: Op, view: View, size: int) -> Linear:
         return jnp.where(rows < ends[-1], jnp.sum(rows[:, None] >= ends[None], 1), -1)
 
     use = linear_use(
-        "experts", op, 1, view, size, offsets, {1: offsets[2]}, lambda x: x[0], lambda x: x[:, None]
+        "experts", op, 1, view, size, offsets, {1: offsets[2]}, arrange=lambda x: x[:, None]
     )
     return _routed(use, Route((op.inputs[2],), experts))
 

@@ -8,16 +8,14 @@ import functools
 import numpy as np
 
 from jaxcurv._tracing.constants import known_entries
-from jaxcurv._tracing.graph import Node, Op, has_derivative, needed, walk
+from jaxcurv._tracing.graph import Node, Op, before, has_derivative, needed, walk
 from jaxcurv._tracing.model import Model
 from jaxcurv._tracing.views import View
 
 
 def _origin(node: Node) -> Node:
     """What `node` is a broadcast of."""
-    while node.op and node.op.name in ("broadcast_in_dim", "transpose"):
-        (node,) = node.op.inputs
-    return node
+    return before(node, "broadcast_in_dim", "transpose")
 
 
 class Guards:

@@ -124,15 +124,16 @@ def linear_use(
     size: int,
     offsets: Sequence[np.ndarray],
     channels: dict[int, np.ndarray],
-    source: Callable[[list], Array],
+    *,
     arrange: Callable[[Array], Array],
+    look_up: Callable[[list], Array] | None = None,
     partner: Partner | None = None,
-    lookup: bool = False,
 ) -> Linear:
     """Describes a use of `view`, part of a parameter of `size` entries.
 
     `offsets` are the parameter's along the stack, the inputs and the outputs. `channels` gives
-    them for each axis of the result that is not one of rows, the stack's axes first.
+    them for each axis of the result that is not one of rows, the stack's axes first. `arrange`
+    takes the other operand, or for a table the indices that `look_up` finds from the operands.
     """
     if jnp.issubdtype(op.outputs[0].aval.dtype, jnp.complexfloating):
         raise Unsupported(f"its `{op.name}` is complex")
@@ -148,21 +149,21 @@ def linear_use(
         raise Unsupported(f"its entries reach `{op.name}` repeated or in an irregular pattern")
     shape = op.outputs[0].shape
     tap = Tap(
-        kind,
-        op,
-        operand,
-        tuple(axis for axis in range(len(shape)) if axis not in channels),
-        tuple(channels),
-        len(offsets[0]),
-        tuple(scan for scan, _ in view.scans),
-        tuple(inputs.tolist()),
-        tuple(outputs.tolist()),
-        view.scale,
-        source,
-        arrange,
-        partner,
-        view.source if lookup else None,
-        view if lookup else None,
+        kind=kind,
+        op=op,
+        operand=operand,
+        row_axes=tuple(axis for axis in range(len(shape)) if axis not in channels),
+        channel_axes=tuple(channels),
+        stack=len(offsets[0]),
+        scans=tuple(scan for scan, _ in view.scans),
+        inputs=tuple(inputs.tolist()),
+        outputs=tuple(outputs.tolist()),
+        scale=view.scale,
+        source=look_up or (lambda args: args[1 - operand]),
+        arrange=arrange,
+        partner=partner,
+        lookup=view.source if look_up else None,
+        view=view if look_up else None,
     )
     result = View(None, tuple(channels.get(axis, np.zeros(n)) for axis, n in enumerate(shape)))
     return Linear(tap, region, tuple(picks.tolist()), (offsets[0], ordered[2]), result)

@@ -72,7 +72,9 @@ class Plan:
         self.examples = max(mark.examples for mark in model.marks)
         spans = spans or {}
         uses = Uses(model, names, cut=spans, routes=experts)
-        self.uses = uses = Uses(model, names, uses.layers, spans, experts) if uses.layers else uses
+        if uses.layers:
+            uses = Uses(model, names, layers=uses.layers, cut=spans, routes=experts)
+        self.uses = uses
         if spans:
             extend(uses, spans)
         self.reasons = uses.tangled | uses.unsupported

@@ -25,9 +25,7 @@ def _sides(op: Op, index: int) -> tuple[list[int], list[int]]:
     if op.name == "conv_general_dilated":
         outputs, *inputs = op.params["dimension_numbers"][1]
         return (inputs, [outputs]) if index else ([], [])
-    contracted, batch = (x[index] for x in op.params["dimension_numbers"])
-    free = [i for i in range(len(op.inputs[index].shape)) if i not in (*contracted, *batch)]
-    return list(contracted), free
+    return list(op.params["dimension_numbers"][0][index]), axes.free_axes(op, index)
 
 
 def find(name: str, node: Node, flow: Flow, examples: int) -> tuple[Place, int] | None:

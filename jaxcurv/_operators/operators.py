@@ -237,7 +237,7 @@ def hessian(
     >>> op.to_dense().tolist(), (op.damped(1.0) @ jnp.array([1.0, 0.0])).tolist()
     ([[6.0, 2.0], [2.0, 0.0]], [7.0, 2.0])
     """
-    options = Options(loss_fn, "exact", has_aux, axis_name, wrt=wrt)
+    options = Options(loss_fn, mode="exact", has_aux=has_aux, axis_name=axis_name, wrt=wrt)
     return _Batch(Problem.of(options, params, args, wrt), None, matvecs.hessian_product, "Hessian")
 
 
@@ -262,7 +262,7 @@ def ggn(
     >>> jaxcurv.ggn(loss_fn, jnp.zeros(2), jnp.array([[1.0, 2.0]])).to_dense().tolist()
     [[1.0, 2.0], [2.0, 4.0]]
     """
-    options = Options(loss_fn, "exact_GGN", has_aux, axis_name, wrt=wrt)
+    options = Options(loss_fn, mode="exact_GGN", has_aux=has_aux, axis_name=axis_name, wrt=wrt)
     return _Batch(
         Problem.of(options, params, args, wrt), None, matvecs.fisher_product, "Gauss-Newton"
     )
@@ -288,7 +288,9 @@ def fisher(
     Martens (2020), "New insights and perspectives on the natural gradient method", relates the
     Fisher, the empirical Fisher and the Gauss-Newton matrix.
     """
-    options = Options(loss_fn, mode, has_aux, axis_name, num_samples=num_samples, wrt=wrt)
+    options = Options(
+        loss_fn, mode=mode, has_aux=has_aux, axis_name=axis_name, num_samples=num_samples, wrt=wrt
+    )
     modes.check_key(options.kind, key)
     name, key = f"Fisher ({options.kind.name})", key if options.kind.random else None
     return _Batch(Problem.of(options, params, args, wrt), key, matvecs.fisher_product, name)

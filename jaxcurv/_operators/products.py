@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._core import trees
+from jaxcurv._core.sharding import typed_like
 from jaxcurv._core.trees import PyTree
 from jaxcurv._tracing import derivatives
 from jaxcurv._tracing.linearity import calls_custom_vjp
@@ -66,8 +67,7 @@ def _pull_back(f: Callable, x: PyTree, v: PyTree, what: str, ones: bool) -> PyTr
         reversible = derivatives.differentiable(lambda x: (flat(x), None), primals)
         y, pullback, _ = jax.vjp(reversible, primals, has_aux=True)
     cotangents = jax.tree.map(jnp.ones_like, y) if ones else _like(v, results[-1], what, "f(x)")
-    # Adding to zeros of the right type gives the cotangent the output's sharding too.
-    (products,) = pullback([jnp.zeros_like(a) + b for a, b in zip(y, cotangents, strict=True)])
+    (products,) = pullback(list(map(typed_like, cotangents, y)))
     return trees.fill(x, products)
 
 

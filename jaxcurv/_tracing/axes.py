@@ -123,9 +123,15 @@ def _broadcast(op: Op, index: int, axis: int) -> int | None:
     return kept.index(axis) if axis in kept else None
 
 
-def _product(op: Op, index: int, axis: int) -> int | None:
+def free_axes(op: Op, index: int) -> list[int]:
+    """Those of an operand of `dot_general` that are neither contracted nor of its batch."""
     contracted, batch = op.params["dimension_numbers"]
-    free: list = _without(_rank(op, index), (*contracted[index], *batch[index]))
+    return _without(_rank(op, index), (*contracted[index], *batch[index]))
+
+
+def _product(op: Op, index: int, axis: int) -> int | None:
+    batch = op.params["dimension_numbers"][1]
+    free: list = free_axes(op, index)
     others = [None] * (len(op.outputs[0].shape) - len(batch[index]) - len(free))
     return [*batch[index], *(others + free if index else free + others)][axis]
 

@@ -90,3 +90,11 @@ def literal(node: Node, depth: int = 8) -> float | None:
     with np.errstate(all="ignore"):
         found = float(_FOLDS[op.name](*operands))
     return found if node.inexact else float(np.trunc(found))
+
+
+def exponent(op: Op) -> float | None:
+    """The known power to which `op` raises its first operand, if that is what it does."""
+    if op.name == "pow":
+        return literal(op.inputs[1])
+    roots = {"square": 2.0, "sqrt": 0.5, "rsqrt": -0.5}
+    return op.params["y"] if op.name == "integer_pow" else roots.get(op.name)

@@ -12,8 +12,17 @@ from typing import Any, NamedTuple
 
 from jaxcurv._core import compat
 from jaxcurv._tracing import axes, views
-from jaxcurv._tracing.constants import literal
-from jaxcurv._tracing.graph import Node, Op, Program, downstream, has_derivative, walk
+from jaxcurv._tracing.constants import exponent, literal
+from jaxcurv._tracing.graph import (
+    CONTROL_FLOW,
+    Node,
+    Op,
+    Program,
+    before,
+    downstream,
+    has_derivative,
+    walk,
+)
 from jaxcurv._tracing.growth import Growth, Length
 
 # The batch's own length, by which whatever mixes its examples is averaged.
@@ -26,7 +35,6 @@ _LINEAR = {
     *("conj", "cumsum", "dynamic_slice", "dynamic_update_slice", "gather", "imag", "neg", "pad"),
     *("real", "reduce_sum", "scatter", "scatter-add", "scatter_add", "stop_gradient"),
 }
-_POWERS = {"square": 2.0, "sqrt": 0.5, "rsqrt": -0.5}
 # Past this many parts, as in a loop that divides at each step, a value counts as `bent`.
 _MOST_PARTS = 64
 
@@ -52,10 +60,15 @@ class Part(NamedTuple):
     term: Any = None
 
     def times(self, other: "Part") -> "Part":
-        sums, once = self.sums + other.sums, self.once and other.once
-        flags = self.bent or other.bent or sums > 1, self.curved or other.curved
-        term = self.term or other.term
-        return Part(self.factors + other.factors, min(sums, 2), once, *flags, term)
+        sums = self.sums + other.sums
+        return Part(
+            self.factors + other.factors,
+            sums=min(sums, 2),
+            once=self.once and other.once,
+            bent=self.bent or other.bent or sums > 1,
+            curved=self.curved or other.curved,
+            term=self.term or other.term,
+        )
 
 
 Parts = frozenset[Part]
@@ -104,9 +117,9 @@ class Counts:
         self._degrees: dict[Node, float] = {}
         # Each further round carries the news back to the start of the loops.
         for _ in range(4 if any(op.name == "scan" for op in self.ops) else 1):
-            before = dict(self._parts)
+            known = dict(self._parts)
             self._run(program)
-            if before == self._parts:
+            if known == self._parts:
                 break
 
     def _is_read(self, op: Op) -> bool:
@@ -188,7 +201,7 @@ class Counts:
 
     def _run(self, program: Program) -> None:
         for op in program.ops:
-            if op.name in ("scan", "cond", "remat"):
+            if op.name in CONTROL_FLOW:
                 for body in op.bodies:
                     for node in body.inputs if op.name == "scan" else ():
                         self._set(node, op, node.links)
@@ -302,8 +315,7 @@ class Counts:
 
     def _compute(self, node: Node, op: Op, into_rows: bool) -> Parts:
         name, inputs = op.name, op.inputs[: 1 if op.name == "mark" else None]
-        power = op.params["y"] if name == "integer_pow" else _POWERS.get(name)
-        power = literal(inputs[1]) if name == "pow" else power
+        power = exponent(op)
         inputs = inputs[:1] if power else inputs
         if power == 2 and (root := _under_root(inputs[0])):  # A squared norm.
             return self._read(root, node, into_rows)
@@ -349,9 +361,7 @@ class Counts:
         return self._read(source, node, into_rows)
 
     def _inverse(self, source: Node, power: float, node: Node, into_rows: bool) -> Parts:
-        bare = source
-        while bare.op and bare.op.name in ("broadcast_in_dim", "convert_element_type"):
-            bare = bare.op.inputs[0]
+        bare = before(source, "broadcast_in_dim", "convert_element_type")
         length = self.lengths.get(bare)
         if length and length.offset and node in self._mixed:  # As of all but the hardest example.
             return _local(power)
@@ -379,6 +389,5 @@ class Counts:
 
 
 def _under_root(node: Node) -> Node | None:
-    while node.op and node.op.name == "copy":
-        node = node.op.inputs[0]
-    return node.op.inputs[0] if node.op and node.op.name == "sqrt" else None
+    op = before(node, "copy").op
+    return op.inputs[0] if op and op.name == "sqrt" else None

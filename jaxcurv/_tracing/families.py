@@ -186,7 +186,8 @@ GAUSSIAN = Loss(
 )
 
 
-def _signs(key: Array, like: Array) -> Array:
+def random_signs(key: Array, like: Array) -> Array:
+    """`±1`, in the shape, dtype and sharding of `like`."""
     return jnp.zeros_like(like) + jax.random.rademacher(key, like.shape, like.dtype)
 
 
@@ -198,8 +199,8 @@ def _score_root(parts: Array, advantage: Array) -> Root:
 SCORES = {
     centered: Loss(
         "score_function",
-        lambda parts, _: _signs(jax.random.key(0, impl="threefry2x32"), parts),
-        lambda noise, parts, _: noise.draw(_signs, parts),
+        lambda parts, _: random_signs(jax.random.key(0, impl="threefry2x32"), parts),
+        lambda noise, parts, _: noise.draw(random_signs, parts),
         _score_root,
         _score_root,
         scored=True,

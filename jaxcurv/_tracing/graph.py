@@ -205,6 +205,13 @@ def needed(roots: Iterable[Node | Op], follow: Callable[[Node], bool] = lambda n
     return live
 
 
+def before(node: Node, *names: str) -> Node:
+    """The value from which operations of these `names`, each of one operand, lead to `node`."""
+    while node.op and node.op.name in names:
+        node = node.op.inputs[0]
+    return node
+
+
 def has_derivative(node: Node) -> bool:
     """Whether a cotangent goes on from `node` to what it was made of."""
     return node.inexact and (node.op is None or node.op.name not in _FLAT)

@@ -11,7 +11,7 @@ import jax
 from jaxcurv._core import trees
 from jaxcurv._tracing import axes
 from jaxcurv._tracing.constants import literal
-from jaxcurv._tracing.graph import Node, Op, Program, downstream, walk
+from jaxcurv._tracing.graph import Node, Op, Program, before, downstream, walk
 
 
 class Length(NamedTuple):
@@ -54,8 +54,7 @@ def assume(program: Program, sources: Sequence[Node]) -> Growth:
     divisions = [op for op in ops if op.name == "div" and op.inputs[1].constant is not None]
     sizes = set()
     for numerator, divisor in (op.inputs for op in divisions):
-        while numerator.op and numerator.op.name in ("convert_element_type", "copy"):
-            numerator = numerator.op.inputs[0]
+        numerator = before(numerator, "convert_element_type", "copy")
         summed = numerator.op if numerator.op and numerator.op.name == "reduce_sum" else None
         if summed and summed.inputs[0] in rows and 0 in summed.params["axes"]:
             own = summed.inputs[0].shape[0], summed.inputs[0].size // max(numerator.size, 1)

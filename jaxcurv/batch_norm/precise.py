@@ -185,7 +185,7 @@ def _take(batches: Iterable[Any], num_iters: int | None) -> Iterator[Any]:
     for batch in itertools.islice(batches, num_iters):
         count += 1
         # A loader may refill its buffers while the device is still reading them.
-        yield jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
+        yield trees.copied(batch)
     if count < (num_iters or 1):
         raise ValueError(
             f"num_iters={num_iters}, but batches ended after {count}. Pass more batches"

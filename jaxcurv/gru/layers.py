@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcurv._core import checks
+from jaxcurv._core.sharding import typed_like
 from jaxcurv._core.trees import PyTree, is_traced, promoting
 from jaxcurv.gru import recurrence
 from jaxcurv.gru.params import DIRECTIONS, Cell, Params, check_cell, check_params
@@ -107,8 +108,7 @@ def backward(
             return jnp.zeros_like(result)
         given = jnp.asarray(given, result.dtype)
         checks.shape(f"{name}_cotangent", given, result.shape, f"Pass the shape of {name}.")
-        # Adding to zeros of the right type gives the cotangent the result's sharding too.
-        return jnp.zeros_like(result) + given
+        return typed_like(given, result)
 
     return pull((cotangent("ys", ys_cotangent, ys), cotangent("h", h_cotangent, h)))
 

@@ -97,7 +97,7 @@ def to_torch(params: Params) -> dict[str, np.ndarray]:
     }
 
 
-def check_params(params: Params, what: str = "params") -> tuple[int, int]:
+def check_params(params: Params) -> tuple[int, int]:
     """Returns the input and hidden sizes, once every array proves to agree with them."""
     remedy = "Pass what gru.init or gru.from_torch returns."
     try:
@@ -107,12 +107,12 @@ def check_params(params: Params, what: str = "params") -> tuple[int, int]:
         sizes = None
     if sizes is None:
         raise ValueError(
-            f"{what} is not a list of layers that starts with the matrices "
-            f"{what}[0]['forward']['w_ih'] and ['w_hh']. {remedy}"
+            "params is not a list of layers that starts with the matrices "
+            f"params[0]['forward']['w_ih'] and ['w_hh']. {remedy}"
         )
     expected = _flatten(_shapes(*sizes, len(params), "reverse" in params[0]))
     named = ({"/".join(map(str, p)): x for p, x in tree.items()} for tree in (arrays, expected))
-    check_shapes(next(named), next(named), f"{what} does not hold a GRU's arrays", remedy)
+    check_shapes(next(named), next(named), "params does not hold a GRU's arrays", remedy)
     return sizes
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from jaxcurv._tracing import families, views
 from jaxcurv._tracing.constants import literal
-from jaxcurv._tracing.graph import Node, Op, Program, needed
+from jaxcurv._tracing.graph import CONTROL_FLOW, Node, Op, Program, needed
 from jaxcurv._tracing.terms import patterns
 from jaxcurv._tracing.terms.editing import Editor, copy_of, operands, operation
 from jaxcurv._tracing.terms.patterns import Match
@@ -169,7 +169,7 @@ def separate(editor: Editor, region: Region, ends: Iterable[Node]) -> dict[Node,
         ops = [x for node in own for x in site(node, (body.ops or [parent])[0], parent)]  # type: ignore[list-item]
         for op in body.ops:
             ops.append(op)
-            if op.name in ("scan", "cond", "remat"):
+            if op.name in CONTROL_FLOW:
                 for nested in op.bodies:
                     copy(nested, op, nested.inputs if op.name == "scan" else ())
                 _relink(op, region, new)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._tracing import families
-from jaxcurv._tracing.constants import literal
+from jaxcurv._tracing.constants import exponent, literal
 from jaxcurv._tracing.graph import Node
 from jaxcurv._tracing.marks import Loss
 from jaxcurv._tracing.terms import profiles
@@ -139,9 +139,7 @@ def _squared(editor: Editor, node: Node) -> Node | None:
     op, name = node.op, operation(node)
     if name in ("mul", "dot_general"):
         return _respell_product(editor, node) if len(editor.moved(node)) == 2 else None
-    power = op.params["y"] if op and name == "integer_pow" else None
-    power = literal(operands(node)[1]) if name == "pow" else power
-    return operands(node)[0] if name == "square" or power == 2 else None
+    return operands(node)[0] if op and name and exponent(op) == 2 else None
 
 
 def _square(editor: Editor, node: Node) -> Match | None:
@@ -173,12 +171,14 @@ def _normal(editor: Editor, node: Node) -> Match | None:
         return None
     pieces = (Piece(node, 2.0),)
     if v not in editor.moving:
-        return Match(families.L2, r, pieces, (), (v,), lambda r, v: ((r / v**0.5)[..., None],))
+        return Match(
+            families.L2, r, pieces, operands=(v,), outputs=lambda r, v: ((r / v**0.5)[..., None],)
+        )
 
     def outputs(r: Array, v: Array) -> tuple[Array]:
         return (jnp.stack([r, jnp.zeros_like(r) + jnp.log(v)], -1),)
 
-    return Match(families.GAUSSIAN, r, pieces, (), (v,), outputs)
+    return Match(families.GAUSSIAN, r, pieces, operands=(v,), outputs=outputs)
 
 
 def _huber(editor: Editor, node: Node) -> Match | None:
@@ -219,7 +219,9 @@ def _sum_of_exponentials(editor: Editor, node: Node, piece: Piece) -> Match | No
         return logits, jnp.ones_like(logits[..., :1])
 
     loss = families.SOFT_LABELS
-    return Match(loss, z, tuple(pieces), classes, tuple(masks), outputs, True, True)
+    return Match(
+        loss, z, tuple(pieces), classes, tuple(masks), outputs, labelled=True, partial=True
+    )
 
 
 def _maximum(editor: Editor, node: Node, classes: tuple[int, ...]) -> list[Node]:
@@ -283,7 +285,15 @@ def _poisson(editor: Editor, node: Node) -> Match | None:
     def outputs(z: Array, exposure: Array | float = 1.0) -> tuple[Array, Array]:
         return z[..., None], (jnp.zeros_like(z) + exposure)[..., None]
 
-    return Match(families.POISSON, z, tuple(pieces), (), tuple(exposure), outputs, True, True)
+    return Match(
+        families.POISSON,
+        z,
+        tuple(pieces),
+        operands=tuple(exposure),
+        outputs=outputs,
+        labelled=True,
+        partial=True,
+    )
 
 
 # What to try on the result of each operation, in this order.

@@ -14,6 +14,7 @@ from jaxcurv._tracing.graph import (
     Node,
     Op,
     Program,
+    before,
     downstream,
     has_derivative,
     needed,
@@ -275,9 +276,8 @@ class _Reader:
 
     def _may_be_negative(self, node: Node) -> bool:
         def is_mask(x: Node) -> bool:
-            while operation(x) in ("broadcast_in_dim", "convert_element_type", "reshape"):
-                x = operands(x)[0]
-            return x.aval.dtype == bool
+            mask = before(x, "broadcast_in_dim", "convert_element_type", "reshape")
+            return mask.aval.dtype == bool
 
         multiplies = operation(node) in ("mul", "div", "dot_general")
         return multiplies and not all(map(is_mask, self._data(node)))
