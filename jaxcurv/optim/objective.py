@@ -130,10 +130,10 @@ class Objective:
             return f
         return lambda x: derivatives.with_reverse_mode(lambda x: (f(x), None))(x)[0]
 
-    def value_and_grad(self) -> tuple[Array, Array]:
-        """As the user would compute them, averaged over the replicas."""
-        loss, grads = jax.value_and_grad(self._reversible(rerun(self._loss)))(self.values)
-        return replicas.pmean((loss, self.ravel(grads)), self.options.axis_name)
+    def gradient(self) -> Array:
+        """As the user would compute it, averaged over the replicas."""
+        grads = jax.grad(self._reversible(rerun(self._loss)))(self.values)
+        return replicas.pmean(self.ravel(grads), self.options.axis_name)
 
     def _others(self, marks: Collection[Mark]) -> list[Term]:
         """The terms, but for those of `marks`, that depend on the parameters."""
@@ -172,7 +172,7 @@ class Objective:
             return rest, True
         negative = sum(jnp.sum(w < 0) for w in self.model.weights(self.options.axis_name))
         splits = replicas.pmean(1.0 * negative, self.options.axis_name) == 0
-        return jnp.where(splits, 0 if rest is None else rest, self.value_and_grad()[1]), splits
+        return jnp.where(splits, 0 if rest is None else rest, self.gradient()), splits
 
     def penalty_curvature(self) -> Array | None:
         """For each entry, its parameter's mean curvature in the penalties that have no rows."""

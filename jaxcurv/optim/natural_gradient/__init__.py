@@ -115,7 +115,7 @@ class _Optimizer:
                 grads,
                 penalties=self.settings.damping is None,
             )
-        own = objective.value_and_grad()[1]
+        own = objective.gradient()
         with jax.default_matmul_precision("highest"):
             steps, rate, state = self._step(objective, objective.ravel(grads), own, old)
         if isinstance(self.weight_decay, int | float) and self.weight_decay == 0:

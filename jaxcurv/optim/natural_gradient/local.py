@@ -255,7 +255,7 @@ def _gradient(
         exact = rest + rows.gradient().astype(rest.dtype)
         exact, rest = (jnp.where(splits, x, own) for x in (exact, rest))
     else:
-        exact = rest = objective.value_and_grad()[1]
+        exact = rest = objective.gradient()
         splits = jnp.array(True)
     chain = Chain.of(
         grads, own, exact, replicas.pmean(objective.ravel(objective.values), axis_name)
