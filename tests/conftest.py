@@ -1,4 +1,6 @@
 import collections
+import functools
+import gc
 import math
 import os
 import pathlib
@@ -8,20 +10,38 @@ import numpy as np
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
-# The suite compiles thousands of tiny programs and runs each once.
-jax.config.update("jax_disable_most_optimizations", True)
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For notebooks and other child processes.
-FLAGS = [os.getenv("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
-if jax.__version_info__ < (0, 11):
-    # This older code generator halves the time; later releases do not have it.
-    FLAGS.append("--xla_cpu_use_fusion_emitters=false")
-os.environ["XLA_FLAGS"] = " ".join(FLAGS).strip()
+
+# The suite compiles thousands of tiny programs and runs each once. With XLA_DEFAULTS=1 it compiles
+# them as a user's are compiled.
+if not os.getenv("XLA_DEFAULTS"):
+    # The environment carries these to notebooks and other child processes.
+    for name, value in {"disable_most_optimizations": 1, "traceback_in_locations_limit": 0}.items():
+        jax.config.update(f"jax_{name}", value)
+        os.environ[f"JAX_{name.upper()}"] = str(value)
+    FLAGS = [os.getenv("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+    if jax.__version_info__ < (0, 11):
+        # This older code generator halves the time; later releases do not have it.
+        FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join(FLAGS).strip()
+
+# JAX's caches hold millions of objects, which the collector would otherwise visit again and again.
+gc.set_threshold(100_000, 20, 100)
+
+
+def call_with_room(f):
+    return f()
+
+
+# CPython maps a new 16 kB of stack whenever a call overflows the last, and unmaps it on return,
+# which tracing does all the time. A frame of just over 1 MB gets 2, and leaves the rest to others.
+call_with_room.__code__ = call_with_room.__code__.replace(co_stacksize=2**17)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     seen = collections.Counter()
     for item in items:
+        item.runtest = functools.partial(call_with_room, item.runtest)
         if mark := item.get_closest_marker("slow_after"):
             seen[item.function] += 1
             if seen[item.function] > mark.args[0]:

@@ -1,7 +1,6 @@
 """Holds generated programs to dense autodiff: `python -m tests.fuzz [count] [first seed]`."""
 
 import collections
-import gc
 import sys
 import time
 
@@ -118,7 +117,4 @@ def main(count=2000, start=0):
 if __name__ == "__main__":
     import tests.conftest  # noqa: F401  # Its flags halve the time to compile.
 
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    gc.freeze()
-    gc.set_threshold(100_000)
     sys.exit(main(*map(int, sys.argv[1:])))
