@@ -1,32 +1,18 @@
 import ast
-import pathlib
 import re
 
 import pytest
 
 import jaxcurv
-from tests.optional import has_nnx
+from tests import manuals
+from tests.manuals import PAGES, ROOT
 
 pytestmark = pytest.mark.slow
 
 
-ROOT = pathlib.Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(page):
-    return list(re.finditer(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
-
-
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(manuals.blocks, PAGES)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "Agg")
-    namespace = {"__name__": "__main__"}
-    for example in examples(page):
-        lines_before = example.string.count("\n", 0, example.start(1))
-        if "nnx" not in example[1] or has_nnx():
-            exec(compile("\n" * lines_before + example[1], page, "exec"), namespace)
+    manuals.run(page, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,7 @@
-"""What a release stored must open in every later one. Never rewrite the files; add a new format."""
+"""The states of 0.1 that `test_stored` lacks: a chosen learning rate's, and `natural_gradient`'s.
+
+Never rewrite the files; add a new format.
+"""
 
 import pathlib
 
@@ -11,7 +14,6 @@ import jaxcurv
 from tests.optim.problems import PARAMS, X, Y, loss_fn, stepper
 
 FOLDER = pathlib.Path(__file__).parents[1] / "data" / "format_1"
-SEQUENCES = X.reshape(4, 8, 4)
 
 
 def named_leaves(tree):
@@ -47,32 +49,3 @@ def test_natural_gradient_state_opens_and_takes_the_stored_next_step():
     (params, state), _ = jax.jit(stepper(tx))((params, state), (X, Y))
     chex.assert_trees_all_close(params, expected, atol=1e-4)
     assert (state.count, state.skipped) == (6, 0)
-
-
-def test_factors_and_stored_inverses_keep_their_meaning():
-    fresh = jaxcurv.fisher_estimator(loss_fn, "exact")(PARAMS, X, Y).factors
-    factors = opened("factors", fresh)
-    chex.assert_trees_all_close(factors, fresh, atol=1e-5)
-    basis = opened("eigenfactors", jax.eval_shape(jaxcurv.Factors.eigh, fresh))
-    chex.assert_trees_all_close(basis @ PARAMS, fresh @ PARAMS, atol=1e-4)
-
-    # No refresh is due, so the update comes from the stored inverses.
-    tx = jaxcurv.scale_by_kfac(loss_fn, (X, Y), statistics_period=9, inverse_period=9)
-    state = opened("scale_by_kfac", tx.init(PARAMS))
-    updates, _ = tx.update(PARAMS, state, PARAMS, loss_args=(0 * X, Y))
-    expected = jax.jit(lambda f: f.solve(PARAMS, 0.1, factored=True))(fresh)
-    chex.assert_trees_all_close(updates, expected, atol=1e-4)
-
-
-def test_gru_parameters_give_the_stored_outputs():
-    params = jaxcurv.gru.init(jax.random.key(0), 4, 3, 2, bidirectional=True)
-    params, outputs = opened("gru", (params, np.zeros((4, 8, 6), np.float32)))
-    np.testing.assert_allclose(jaxcurv.gru.apply(params, SEQUENCES)[0], outputs, atol=1e-5)
-
-
-def test_batch_norm_statistics_normalise_and_go_on():
-    params, stats = opened("batch_norm", jaxcurv.batch_norm.init(4))
-    y, _ = jaxcurv.batch_norm.apply(params, stats, X, train=False)
-    np.testing.assert_allclose(y, (X - X.mean(0)) / np.sqrt(X.var(0, ddof=1) + 1e-5), atol=1e-5)
-    _, stats = jaxcurv.batch_norm.apply(params, stats, X + 1)
-    np.testing.assert_allclose(stats.mean, X.mean(0) + 0.1, atol=1e-5)

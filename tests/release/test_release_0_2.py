@@ -1,9 +1,7 @@
-"""What release 0.2 stored opens and gives its answers, and calls that it took still bind."""
+"""What release 0.2 stored opens and gives its answers."""
 
 import dataclasses
 import functools
-import inspect
-import pathlib
 import pickle
 
 import chex
@@ -16,7 +14,6 @@ import jaxcurv
 from tests.data.format_1.release_0_2 import write
 from tests.data.format_1.release_0_2.write import CURVATURES, FOLDER, OPTIMIZERS, PARAMS
 from tests.dense_answers import assert_close
-from tests.test_architecture import signatures
 
 ANSWERS = pickle.loads((FOLDER / "answers.pickle").read_bytes())
 
@@ -64,31 +61,3 @@ def test_an_estimate_and_a_table_unpickle():
     estimate, table = stored()["others"]
     assert (type(estimate), type(table)) == (jaxcurv.Estimate, jaxcurv.Table)
     assert "4×4 ⊗ 2×2" in repr(estimate.factors) and "4×4 ⊗ 2×2" in repr(table)
-
-
-def test_signatures_have_only_gained_keywords():
-    def parsed(lines):
-        functions = [
-            line.replace("<class 'float'>", "float").split("(", 1) for line in lines if "(" in line
-        ]
-        return {name: inspect.signature(eval(f"lambda {x[:-1]}: 0")) for name, x in functions}
-
-    released = (pathlib.Path(FOLDER).parents[1] / "signatures_0_2.txt").read_text().splitlines()
-    lines = list(signatures("jaxcurv", jaxcurv))
-    assert {line for line in released if "(" not in line} <= set(lines)
-    now = parsed(lines)
-    for name, old in parsed(released).items():
-        # These are now read from the loss or from the model's size, or allow more work.
-        chosen = {
-            "Dataset.__init__": "reduction",
-            "laplace": "curvature",
-            "spectrum.eigenpairs": "max_restarts",
-        }
-        changed = chosen.get(name.removeprefix("jaxcurv."))
-        own = [
-            old.parameters[changed] if x.name == changed else x
-            for x in now[name].parameters.values()
-        ]
-        assert [x for x in own if x.name in old.parameters] == [*old.parameters.values()], name
-        added = [x for x in own if x.name not in old.parameters]
-        assert all(x.kind == x.KEYWORD_ONLY and x.default is not x.empty for x in added), name
