@@ -112,8 +112,9 @@ def _loop(loop):
 
 
 def _ode(adjoint):
+    term = diffrax.ODETerm(lambda t, y, w: jnp.tanh(y @ w))
+
     def solve(w, start):
-        term = diffrax.ODETerm(lambda t, y, w: jnp.tanh(y @ w))
         return diffrax.diffeqsolve(
             term, diffrax.Heun(), 0, 1, 0.5, start, w, adjoint=adjoint, max_steps=4
         ).ys[0]

@@ -58,13 +58,10 @@ def test_every_entry_point_gives_the_dense_answer(x64, name):
 
     jaxcurv.describe(loss_fn, params, *args)
     close(jaxcurv.ggn(loss_fn, params, *args) @ params, g @ theta)
-    close(jaxcurv.jacobian(model, params, *args).kernel(), j @ j.T)
-    close(jaxcurv.jacobian(model, params, *args) @ params, j @ theta)
-    close(
-        jaxcurv.jacobian(model, params, *args).T
-        @ y.reshape(jax.eval_shape(model, params, *args).shape),
-        y @ j,
-    )
+    rows = jaxcurv.jacobian(model, params, *args)
+    close(rows.kernel(), j @ j.T)
+    close(moved := rows @ params, j @ theta)
+    close(rows.T @ y.reshape(moved.shape), y @ j)
     close(
         jaxcurv.laplace(loss_fn, params, *args, curvature="diagonal").curvature.diagonal(),
         np.diag(g),
@@ -73,17 +70,20 @@ def test_every_entry_point_gives_the_dense_answer(x64, name):
     # With the true curvature along its eigenvectors, it is the true matrix's projection.
     dense = np.asarray(corrected.to_dense())
     close([corrected.trace(), np.sum(dense**2)], [np.trace(g), np.sum(dense * g)])
-    options = {"learning_rate": 1.0, "damping": 0.1, "momentum": 0.0}
-    natural, kfac = (
-        jaxcurv.natural_gradient(loss_fn, args, **options),
-        jaxcurv.kfac(loss_fn, args, sharing="reduce"),
+    grads, given = unravel(y @ j), {"learning_rate": 1.0, "damping": 0.1, "momentum": 0.0}
+
+    def step(optimizer, **options):
+        tx = optimizer(loss_fn, args, **options)
+        return flat(tx.update(grads, tx.init(params), params, loss_args=args)[0])
+
+    close(step(jaxcurv.natural_gradient, **given), -np.linalg.solve(damped, y @ j))
+    assert step(jaxcurv.kfac, sharing="reduce") @ (y @ j) < 0
+    blocks = {"mode": "exact", "fallback": "diagonal"}
+    factors = jaxcurv.fisher_estimator(loss_fn, **blocks)(params, *args).factors
+    close(
+        step(jaxcurv.kfac, trust_radius=np.inf, experts=True, **given, **blocks),
+        -flat(factors.solve(grads, 0.1, factored=True)),
     )
-    steps = [
-        tx.update(unravel(y @ j), tx.init(params), params, loss_args=args)[0]
-        for tx in (natural, kfac)
-    ]
-    close(steps[0], -np.linalg.solve(damped, y @ j))
-    assert flat(steps[1]) @ (y @ j) < 0
     assert row_of_the_manual(name, plan) in MANUAL
 
 

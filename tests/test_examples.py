@@ -1,8 +1,10 @@
+import itertools
 import os
 import pathlib
 import socket
 import subprocess
 import sys
+import types
 
 import jax
 import numpy as np
@@ -18,6 +20,7 @@ from examples import (
     fully_sharded,
     neural_ode,
     retraining,
+    training,
 )
 from tests.test_race import folder  # noqa: F401
 
@@ -32,11 +35,18 @@ def test_the_demo_trains_both_optimizers_and_saves_its_plot(tmp_path, capsys):
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_autoencoder_trains_on_a_folder_of_images(folder, capsys, monkeypatch):  # noqa: F811
+def test_the_autoencoder_reaches_adams_error_in_a_tenth_of_its_steps(folder, capsys, monkeypatch):  # noqa: F811
     monkeypatch.setattr(autoencoder, "SIZES", (784, 4, 784))
     monkeypatch.setattr(autoencoder, "BATCH_SIZE", 8)
-    autoencoder.main(["--data", str(folder), "--seconds", "0"])
-    assert "the error that took Adam" in capsys.readouterr().out
+    # By this clock a second passes between reports: 100 steps of Adam, or 10 of K-FAC.
+    clock = types.SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr(training, "time", clock)
+    autoencoder.main(["--data", str(folder), "--seconds", "10"])
+    *reports, verdict = capsys.readouterr().out.splitlines()
+    adam, kfac = ([float(x.split()[-1]) for x in reports if x[0] == name] for name in "AK")
+    images = fashion_mnist.load("test", folder)[0]
+    assert len(adam) == 10 and kfac[-1] <= adam[-1] < images.var(0).sum()
+    assert f"In {len(kfac)}.0 s, K-FAC reached the error that took Adam 10.0 s." == verdict
 
 
 def test_the_autoencoder_says_how_to_get_its_data(tmp_path):
