@@ -3,18 +3,22 @@ PYTHON ?= python3
 TEST_VENV ?= .venv-test
 PYTEST_ARGS ?=
 
-.PHONY: demo test test-slow fuzz lint docs
+.PHONY: demo test test-slow test-optimized fuzz lint docs
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
 
-PYTEST = $(TEST_VENV)/bin/python -m pytest -n auto --maxprocesses 8
+PYTEST = $(TEST_VENV)/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 test: $(TEST_VENV)/installed
 	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
 
 test-slow: $(TEST_VENV)/installed
 	$(PYTEST) -m slow $(PYTEST_ARGS)
+
+# The two above turn XLA's optimizations off, for speed. This repeats a sample with them on.
+test-optimized: $(TEST_VENV)/installed
+	XLA_DEFAULTS=1 $(PYTEST) @tests/optimized.txt $(PYTEST_ARGS)
 
 # Holds generated programs to dense autodiff, and generated fits to SciPy.
 PROGRAMS ?= 2000

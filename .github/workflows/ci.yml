@@ -25,4 +25,4 @@ jobs:
           python-version: |
             3.13
             3.11
-      - run: .ci/run
+      - run: .ci/run ${{ github.event_name == 'schedule' && '--all' || '' }}
