@@ -14,6 +14,7 @@ from jaxcurv._estimation.footprint import state_size
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import outline
 from jaxcurv._estimation.verify import check_blocks
+from jaxcurv._layers import transformed
 from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import Table, factor_shapes, memory
 from jaxcurv._matrices.layout import Place
@@ -32,8 +33,6 @@ def describe(
     The table prints in a terminal and displays in a notebook, and its `rows` are dictionaries of
     text. So are its `terms`, which list the loss's. Its note gives the size of `kfac`'s state for
     the parameters that `wrt` selects.
-    Routed experts get other blocks in `kfac` than in the estimator, unless `experts` is given;
-    their rows then say so.
 
     `verify=True` also computes, at the cost of a few gradients: it checks on this batch that the
     terms rebuild the loss's gradient, and each block each example's. It raises a `ValueError` that
@@ -49,8 +48,8 @@ def describe(
     v          (3, 2)  diagonal         diag 6     24 B    it passes through `sin`, not a layer
     w          (4, 3)  Kronecker dense  5×5 ⊗ 3×3  140 B
     164 B in all; max_factor_size=4097
-    With fallback="kronecker", the matrices that fall back would get factors.
-    kfac's state would take 408 B, 4.9× the parameters.
+    kfac gives factors to matrices that fall back, as fallback="kronecker" does here.
+    kfac's state would take 468 B, 5.6× the parameters.
     <BLANKLINE>
     term     kind        count               curvature
     l2_loss  recognised  the batch's length  yes
@@ -65,18 +64,14 @@ def describe(
         check_blocks(settings, params, args)
     blocks = outline(settings, plan)
     reasons = plan.fallbacks(settings.cap)
-    for_kfac = dataclasses.replace(settings, experts=options.get("experts", False), strict=False)
-    routed = for_kfac.experts != settings.experts and any(
-        use.tap.route for terms in plan.kronecker.values() for use in terms.uses
-    )
-    kfac_plan = for_kfac.plan(params, args) if routed else plan
+    fallback = options.get("fallback", "kronecker")
+    for_kfac = dataclasses.replace(settings, fallback=fallback, strict=False)
+    kfac_plan = for_kfac.plan(params, args) if _fallen_matrices(plan) else plan
     rows = []
     for name, leaf in trees.named_leaves(params).items():
         own = [block for block in plan.layout.blocks if block.weight.name == name]
         stored = [blocks[block.name] for block in own] or ([blocks[name]] if name in blocks else [])
         notes = [reasons.get(name), *_notes(plan, name, own)]
-        if name in kfac_plan.layout.diagonals and name not in plan.layout.diagonals:
-            notes.insert(0, "kfac gives it a diagonal block, unless it gets experts=True")
         rows.append(
             {
                 "parameter": name,
@@ -92,7 +87,7 @@ def describe(
     caption += f"; block_size={settings.block_size}" if settings.block_size else ""
     if count := len(plan.interacting()):
         caption += f"; batch norm mixes the examples' gradients of {count} of the parameters"
-    note = "\n".join([*_hints(plan), state_size(for_kfac, kfac_plan)])
+    note = "\n".join([*_hints(plan, fallback), state_size(for_kfac, kfac_plan)])
     return Table(caption, rows, note, _terms(settings, params, args))
 
 
@@ -116,16 +111,20 @@ def _terms(options: Options, params: PyTree, args: tuple) -> list[dict[str, str]
     return rows
 
 
-def _hints(plan: Plan) -> Iterator[str]:
+def _fallen_matrices(plan: Plan) -> list[str]:
+    fallen = (k for k in plan.layout.diagonals if k in plan.reasons and k not in plan.noisy)
+    return [k for k in fallen if transformed.is_matrix(plan.model.params[k].shape)]
+
+
+def _hints(plan: Plan, fallback: str) -> Iterator[str]:
     """What the model costs for want of a derivative, and what would give it more blocks."""
     if has_custom_vjp(plan.model.program.ops) and not plan.model.transposes():
         yield (
             f"The backward rule of {derivatives.custom_rules(plan.model.program)} loops or has "
             "no derivative, so Gauss-Newton products take a backward pass for each output."
         )
-    fallen = [k for k in plan.layout.diagonals if k in plan.reasons and k not in plan.noisy]
-    if any(sum(n > 1 for n in plan.model.params[k].shape) > 1 for k in fallen):
-        yield 'With fallback="kronecker", the matrices that fall back would get factors.'
+    if _fallen_matrices(plan) and fallback == "kronecker":
+        yield 'kfac gives factors to matrices that fall back, as fallback="kronecker" does here.'
 
 
 def _kind(plan: Plan, name: str, own: list[Place]) -> str:

@@ -28,11 +28,16 @@ def _sides(op: Op, index: int) -> tuple[list[int], list[int]]:
     return list(op.params["dimension_numbers"][0][index]), axes.free_axes(op, index)
 
 
+def is_matrix(shape: tuple[int, ...]) -> bool:
+    """Whether a parameter of this shape has two axes to factor."""
+    return sum(n > 1 for n in shape) > 1
+
+
 def find(name: str, node: Node, flow: Flow, examples: int) -> tuple[Place, int] | None:
     """The block of a parameter with at least two long axes, and the rows that it has in a batch."""
-    long = [axis for axis, n in enumerate(node.shape) if n > 1]
-    if len(long) < 2:
+    if not is_matrix(node.shape):
         return None
+    long = [axis for axis, n in enumerate(node.shape) if n > 1]
     inputs, outputs, rows = long[:-1], long[-1:], examples
     pending, seen = [(node, {axis: axis for axis in long})], {node}
     while pending:

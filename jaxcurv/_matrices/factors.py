@@ -208,20 +208,3 @@ def _solve_jvp(factored: bool, primals: tuple, tangents: tuple) -> tuple:
 
     change = jax.jvp(damped, (factors, damping), (d_factors, d_damping))[1]
     return x, basis._solve({name: d_v[name] - y for name, y in change.items()}, damping)
-
-
-def without_experts(factors: Factors) -> Factors:
-    """`factors` with only the diagonal of each parameter that holds routed experts."""
-    layout, stored = factors.layout, dict(factors.blocks)
-    names = sorted({place.weight.name for place in layout.blocks if place.routed})
-    dropped = [place for place in layout.blocks if place.weight.name in names]
-    diagonals: dict[str, Array] = {}
-    for place in dropped:
-        block = Kronecker.load(stored.pop(place.name))
-        for region in place.regions:
-            shape = factors.space.floats[region.name].shape
-            diagonals.setdefault(region.name, jnp.zeros(shape, block.g.dtype))
-        place.put(diagonals, block.entries())
-    stored |= {name: blocks.Diagonal(x).store() for name, x in diagonals.items()}
-    kept = tuple(place for place in layout.blocks if place not in dropped)
-    return Factors(stored, Layout(kept, (*layout.diagonals, *diagonals)), factors.space)

@@ -163,5 +163,6 @@ def check_state(stored: PyTree, expected: PyTree) -> None:
     if faults:
         raise ValueError(
             f"state does not fit this model:{trees.listing(faults)}Pass a state that init made "
-            "for the same parameters, loss function and options."
+            "for the same parameters, loss function and options. Before 0.4, kfac's defaults "
+            'were experts=False and fallback="diagonal".'
         )

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import jaxcurv
+from jaxcurv._matrices.blocks import Kronecker
 from tests.dense_answers import arrays, assert_close, blocks_of, jacobian, l2, normal
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -92,11 +93,11 @@ def test_rows_of_the_jacobian():
     assert_close(rows, jacobian(lambda w: layer(w, X, IDS), W))
 
 
-def test_optimizers_keep_a_diagonal_unless_asked():
+def test_optimizers_keep_a_diagonal_only_if_asked():
     loss_fn = l2(SPELLINGS["batched"][0])
-    asked = jax.eval_shape(jaxcurv.kfac(loss_fn, (X, IDS), experts=True).init, W)
-    assert asked.curvature.statistics["params"]["a"].shape == (4, 3, 3)
-    tx = jaxcurv.scale_by_kfac(loss_fn, (X, IDS))
+    usual = jax.eval_shape(jaxcurv.kfac(loss_fn, (X, IDS)).init, W)
+    assert usual.curvature.statistics["params"]["a"].shape == (4, 3, 3)
+    tx = jaxcurv.scale_by_kfac(loss_fn, (X, IDS), experts=False, fallback="diagonal")
 
     @jax.jit
     def statistics():
@@ -108,7 +109,9 @@ def test_optimizers_keep_a_diagonal_unless_asked():
     assert_close(statistics(), np.einsum("eii,eoo->eio", *factors_by_hand(X, GATES)))
 
 
-@pytest.mark.parametrize("given", [{}, {"experts": False}, {"experts": True}])
+@pytest.mark.parametrize(
+    "given", [{}, {"experts": False, "fallback": "diagonal"}, {"experts": True}]
+)
 def test_describe_tells_the_blocks_and_the_state_that_kfac_has(given):
     loss_fn = l2(SPELLINGS["batched"][0])
     w, x = np.ones((4, 300, 200), np.float32), np.ones((*IDS.shape, 300), np.float32)
@@ -119,3 +122,20 @@ def test_describe_tells_the_blocks_and_the_state_that_kfac_has(given):
     (row,) = table.rows
     diagonal = "diagonal" in state.curvature.statistics["params"]
     assert ("diagonal" in row["block"] + row["reason"]) == diagonal
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("options", [{}, {"block_size": 2}, {"max_factor_size": 2}])
+def test_a_ready_diagonal_of_a_transformed_weight_keeps_its_row_and_column_sums(options):
+    loss_fn, w, x = l2(lambda w, x: x @ jnp.sin(w)), W[0], X[:, 0]
+    tx = jaxcurv.scale_by_kfac(loss_fn, (x,), **options)
+
+    @jax.jit
+    def entries():
+        factors = jaxcurv.fisher_estimator(loss_fn, "exact", **options)(w, x).factors
+        state = tx.update(w, tx.init(w), factors=factors)[1]
+        return Kronecker.load(state.curvature.statistics["params"]).entries()[0]
+
+    found, hessian = entries(), np.sum(x**2, 0)[:, None] * np.cos(w) ** 2
+    for axis in 0, 1:
+        assert_close(found.sum(axis), hessian.sum(axis))

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxcurv._core import checks
 from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.trees import PyTree
-from jaxcurv._estimation.options import MAX_FACTOR_SIZE, Options
+from jaxcurv._estimation.options import Options
 from jaxcurv.optim import inputs
 from jaxcurv.optim.kfac.assembly import Descent, KfacState, ScaleByKfacState, Scaling
 from jaxcurv.optim.kfac.chosen_rate import ChosenRate
@@ -30,12 +30,13 @@ _PERIODS, _FIRST_MEMORY = (1, 2), 5
 _CHOSEN_RATE_PERIODS, _CHOSEN_RATE_FIRST_MEMORY = (4, 4), 3
 
 
-def _sizes(num_samples: int | None, max_factor_size: int | None) -> tuple[int, int]:
+def _options(
+    loss_fn: Callable, *, num_samples: int | None, max_factor_size: int | None, **others: Any
+) -> Options:
     # `optax.inject_hyperparams` can neither pass on `**kwargs` nor leave an integer untraced.
     # So both signatures list every option, with `None` for the defaults that fix shapes.
-    samples = 1 if num_samples is None else num_samples
-    cap = MAX_FACTOR_SIZE if max_factor_size is None else max_factor_size
-    return samples, cap
+    sizes: dict[str, Any] = {"num_samples": num_samples, "max_factor_size": max_factor_size}
+    return Options(loss_fn, **{k: x for k, x in sizes.items() if x is not None}, **others)
 
 
 def _refresher(
@@ -67,8 +68,8 @@ def scale_by_kfac(
     strict: bool = False,
     max_factor_size: int | None = None,
     block_size: int | None = None,
-    experts: bool = False,
-    fallback: str = "diagonal",
+    experts: bool = True,
+    fallback: str = "kronecker",
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies gradients by the inverse of the damped Kronecker-factored curvature: `+F⁻¹g`.
 
@@ -97,8 +98,9 @@ def scale_by_kfac(
             Pass them to `update` as `loss_params=` too.
         seed: The seed of the random modes.
         experts: Whether experts that are picked as `w[ids]` or by `ragged_dot` get Kronecker
-            factors, as they do in `fisher_estimator`, or else a diagonal block.
-        mode: This and the arguments after it are those of `fisher_estimator`; `None` stands for
+            factors, as they do in `fisher_estimator`, or else fall back.
+        fallback: As in `fisher_estimator`, but the default is "kronecker".
+        mode: This and the other arguments are those of `fisher_estimator`; `None` stands for
             its default.
 
     >>> import jax, jax.numpy as jnp, jaxcurv
@@ -110,9 +112,23 @@ def scale_by_kfac(
     >>> newton_step.round(2).tolist()
     [3.0, -1.0]
     """
-    samples, cap = _sizes(num_samples, max_factor_size)
-    shared = loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict
-    options = Options(*shared, cap, block_size, fallback, experts, weigh_uses=damping is None)
+    options = _options(
+        loss_fn,
+        mode=mode,
+        has_aux=has_aux,
+        axis_name=axis_name,
+        sharing=sharing,
+        rows=rows,
+        num_samples=num_samples,
+        wrt=wrt,
+        allow_unused=allow_unused,
+        strict=strict,
+        max_factor_size=max_factor_size,
+        block_size=block_size,
+        experts=experts,
+        fallback=fallback,
+        weigh_uses=damping is None,
+    )
     refresher = _refresher(damping, decay, (statistics_period, inverse_period), _PERIODS, axis_name)
     scaling = Scaling(options, refresher, example_args, example_params, seed)
     init = mappable(scaling.init, ScaleByKfacState)
@@ -149,8 +165,8 @@ def kfac(
     strict: bool = False,
     max_factor_size: int | None = None,
     block_size: int | None = None,
-    experts: bool = False,
-    fallback: str = "diagonal",
+    experts: bool = True,
+    fallback: str = "kronecker",
 ) -> optax.GradientTransformationExtraArgs:
     """The K-FAC optimizer (Martens and Grosse, 2015). Its updates go to `optax.apply_updates`.
 
@@ -194,9 +210,23 @@ def kfac(
     >>> w.round(2).tolist()
     [1.0, -1.0, 0.5]
     """
-    samples, cap = _sizes(num_samples, max_factor_size)
-    shared = loss_fn, mode, has_aux, axis_name, sharing, rows, samples, wrt, allow_unused, strict
-    options = Options(*shared, cap, block_size, fallback, experts, weigh_uses=damping is None)
+    options = _options(
+        loss_fn,
+        mode=mode,
+        has_aux=has_aux,
+        axis_name=axis_name,
+        sharing=sharing,
+        rows=rows,
+        num_samples=num_samples,
+        wrt=wrt,
+        allow_unused=allow_unused,
+        strict=strict,
+        max_factor_size=max_factor_size,
+        block_size=block_size,
+        experts=experts,
+        fallback=fallback,
+        weigh_uses=damping is None,
+    )
     checks.check("learning_rate", learning_rate, checks.NON_NEGATIVE, schedule=True)
     checks.multiplier(schedule)
     checks.check("trust_radius", trust_radius, checks.LIMIT, schedule=True)

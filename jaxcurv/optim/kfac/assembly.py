@@ -27,7 +27,7 @@ from jaxcurv.optim.kfac.feedback import FIRST_GAIN, Feedback, first_gain, predic
 from jaxcurv.optim.kfac.momentum import Momentum
 from jaxcurv.optim.kfac.preconditioner import Inverses, squared_output_change
 from jaxcurv.optim.kfac.roles import Roles
-from jaxcurv.optim.kfac.sources import Source
+from jaxcurv.optim.kfac.sources import Call, Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 from jaxcurv.optim.kfac.steps import Proposal, StepRule, given_or
 
@@ -133,8 +133,12 @@ class Scaling:
             curvature=curvature,
         )
 
-    def update(self, grads: Named, state: Any, params: PyTree, *given: Any) -> tuple[Named, Any]:
-        source = sources.source(self.options, grads, params, *given)
+    def source(self, grads: Named, call: Call) -> Source:
+        """Where this `call` gets its curvature."""
+        return sources.source(self.options, grads, call, lambda params: self.plan(params, grads))
+
+    def update(self, grads: Named, state: Any, *given: Any) -> tuple[Named, Any]:
+        source = self.source(grads, Call(*given))
         tables = Roles.of(source.plan).tables if source.plan else ()
         curvature, finite = self.refresher.update(
             state.curvature, source, state.count, state.key, grads, 1.0, tables, lambda *x: x[:2]
@@ -202,7 +206,7 @@ class Descent:
     def update(
         self, grads: Named, old: KfacState, params: PyTree, *given: Any
     ) -> tuple[Named, Any]:
-        source = sources.source(self.scaling.options, grads, params, *given)
+        source = self.scaling.source(grads, Call(params, *given))
         weights = {k: x for k, x in inputs.floats(inputs.required(params)).items() if k in grads}
         inputs.check_state(old.momentum, grads)
         plan = source.plan or self.scaling.plan(params, grads)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import Array, lax
 
@@ -14,12 +14,12 @@ from jaxcurv._estimation.estimator import own_params
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import Passes, outline
 from jaxcurv._layers.plan import Plan
-from jaxcurv._matrices.factors import Factors, without_experts
-from jaxcurv._matrices.layout import Layout
+from jaxcurv._matrices.factors import Factors
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv.optim.inputs import check_args, whole_params
 from jaxcurv.optim.kfac.centring import centred
+from jaxcurv.optim.kfac.ready import conformed
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 
 _NO_BATCH = """\
@@ -30,6 +30,15 @@ loss_fn, or pass ready factors=. If you did, something on the way dropped them:
   optax.MultiSteps inside a chain does. Put it outermost: optax.MultiSteps(optax.chain(...), k).
   optax.lookahead does, and contrib.sam. Build it inside your step, around tx with the batch \
 bound: tx._replace(update=functools.partial(tx.update, loss_args=(x, y)))."""
+
+
+class Call(NamedTuple):
+    """The arguments of `update` that follow the state."""
+
+    params: PyTree
+    loss_args: Any
+    factors: Any
+    loss_params: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +58,9 @@ class Source:
     stacks: Stacks
     outline: Any
     estimate: Callable[[Array], Statistics]
-    ready: bool
-    loss: Callable[[Named], Array] | None
-    plan: Plan | None
+    ready: bool = False
+    loss: Callable[[Named], Array] | None = None
+    plan: Plan | None = None
     axis_name: replicas.AxisName = None
 
     def penalty(self) -> Named:
@@ -76,24 +85,28 @@ def before_and_after(options: Options, whole: PyTree, args: tuple, step: Named) 
     return replicas.pmean(lax.scan(lambda x, _: (after, loss(x)), before, length=2)[1], axis_name)
 
 
-def source(
-    options: Options, grads: Named, params: PyTree, loss_args: Any, factors: Any, loss_params: Any
-) -> Source:
-    """Reads `update`'s arguments, for an optimizer of the parameters that have `grads`."""
+def source(options: Options, grads: Named, call: Call, example: Callable[[PyTree], Plan]) -> Source:
+    """Reads `update`'s arguments, for an optimizer of the parameters that have `grads`.
+
+    `example` gives the plan on the example batch, for some parameters.
+    """
     axis_name = options.axis_name
     replicas.check_bound(axis_name)
-    if isinstance(factors, Factors) and not options.experts:
-        factors = without_experts(factors)
-    if loss_args is None:
-        if factors is None:
+    if call.loss_args is None:
+        if call.factors is None:
             raise ValueError(_NO_BATCH)
-        return _ready(factors, grads, None, None)
-    args = check_args("loss_args", loss_args)
-    whole = whole_params(params, loss_params, "Call update(..., loss_params=params).")
+
+        def planned() -> Plan:
+            return example(call.factors.space.write({}) if call.params is None else call.params)
+
+        return _ready(conformed(call.factors, grads, options, planned), grads)
+    args = check_args("loss_args", call.loss_args)
+    whole = whole_params(call.params, call.loss_params, "Call update(..., loss_params=params).")
     loss = functools.partial(before_and_after, options, whole, args)
     plan = options.plan(own_params(whole, axis_name), args, list(grads))
-    if factors is not None:
-        return dataclasses.replace(_ready(factors, grads, loss, plan), axis_name=axis_name)
+    if call.factors is not None:
+        ready = _ready(conformed(call.factors, grads, options, lambda: plan), grads)
+        return dataclasses.replace(ready, loss=loss, plan=plan, axis_name=axis_name)
 
     @channels_last
     def estimate(key: Array) -> Statistics:
@@ -102,22 +115,9 @@ def source(
 
     shapes: Any = outline(options, plan)
     stacks = Stacks(plan.layout, shapes, grads)
-    return Source(stacks, shapes, estimate, False, loss, plan, axis_name)
+    return Source(stacks, shapes, estimate, loss=loss, plan=plan, axis_name=axis_name)
 
 
-def _ready(factors: Any, grads: Named, loss: Callable | None, plan: Plan | None) -> Source:
-    if not isinstance(factors, Factors):
-        raise TypeError(
-            f"factors is a {type(factors).__name__}. Pass the `factors` of what "
-            "jaxcurv.fisher_estimator returns, or a sum or mean of them."
-        )
-    blocks = tuple(block for block in factors.layout.blocks if block.weight.name in grads)
-    diagonals = tuple(name for name in factors.layout.diagonals if name in grads)
-    if hidden := [x.bias.name for x in blocks if x.bias and x.bias.name not in grads]:
-        raise ValueError(
-            f"factors holds biases that are hidden from this optimizer:{trees.listing(hidden)}"
-            "Estimate them with the optimizer's mask as wrt."
-        )
-    own = {name: factors.blocks[name] for name in (*(block.name for block in blocks), *diagonals)}
-    stacks = Stacks(Layout(blocks, diagonals), own, grads)
-    return Source(stacks, own, lambda key: own, True, loss, plan)
+def _ready(factors: Factors, grads: Named) -> Source:
+    stacks = Stacks(factors.layout, factors.blocks, grads)
+    return Source(stacks, factors.blocks, lambda key: factors.blocks, ready=True)
