@@ -24,6 +24,8 @@ LONG = {"autoencoder": {"batch_size": 32, "steps": 20_000}}
 def peers(task: str) -> tuple[str, ...]:
     if task == "million":  # A trial takes a minute there.
         return ("muon",)
+    if task == "clicks":  # SOAP would decompose a matrix as wide as each table is long.
+        return "adamw", "muon"
     return (*PEERS, "adamw-long") if task in LONG else PEERS
 
 

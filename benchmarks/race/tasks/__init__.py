@@ -3,7 +3,7 @@
 import functools
 import pathlib
 
-from benchmarks.race.tasks import fields, graphs, small, text, vision
+from benchmarks.race.tasks import clicks, fields, graphs, small, text, vision
 from benchmarks.race.tasks.training import Run, Task, decay, final_loss
 from examples import fashion_mnist
 
@@ -12,6 +12,7 @@ __all__ = ["HELD_OUT", "TASKS", "TUNING", "Run", "Task", "decay", "final_loss", 
 TUNING = (
     *("mlp", "cnn", "resnet", "vit", "autoencoder", "flow", "image", "pinn", "helmholtz"),
     *("lstm", "gru", "transformer", "finetune", "million", "digits", "onehot", "contrastive"),
+    "clicks",
 )
 HELD_OUT = ("graph", "unet", "vae")
 TASKS = TUNING + HELD_OUT
@@ -24,4 +25,4 @@ def load(name: str, folder: pathlib.Path | str = fashion_mnist.DEFAULT_FOLDER) -
         raise ValueError(f"Unknown task {name!r}. The tasks are: {', '.join(TASKS)}.")
     if name in vision.TASKS:
         return vision.TASKS[name](*(fashion_mnist.load(s, folder) for s in ("train", "test")))
-    return (text.TASKS | fields.TASKS | small.TASKS | graphs.TASKS)[name]()
+    return (text.TASKS | fields.TASKS | small.TASKS | graphs.TASKS | clicks.TASKS)[name]()
