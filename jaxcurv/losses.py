@@ -224,9 +224,10 @@ def score_function(
         log_density: That of each sample under the model. For a wave function it is `2 log ψ`.
         cost: What to minimise, such as a negated return or a local energy. It is held constant.
         baseline: Also held constant. The mean cost is a good one.
-        centered: For a density that is not normalised. Operators and optimizers then take
-            the weighted mean of `∇log_density` off the curvature; `fisher_estimator` does not. The
-            gradient is centred by passing the mean cost as `baseline`.
+        centered: For a density that is not normalised. Operators and `natural_gradient` then take
+            the weighted mean of `∇log_density` off the curvature. `kfac` leaves enough of it to
+            damp its steps, and `fisher_estimator` leaves it all. The gradient is centred by passing
+            the mean cost as `baseline`.
 
     >>> import jax, jax.numpy as jnp, jaxcurv
     >>> def loss_fn(logits):

@@ -54,8 +54,9 @@ def check_marks(mode: Mode, marks: Sequence[Mark]) -> None:
     for loss in (mark.loss for mark in marks):
         if getattr(loss, mode.needs) is None:
             served = [other for other in MODES if getattr(loss, other.needs)]
+            lack = "has no closed form for its Fisher" if loss.sample else "has no distribution"
             raise ValueError(
-                f'{loss.name} has no distribution, which mode="{mode.name}" needs. Pass mode= one '
+                f'{loss.name} {lack}, which mode="{mode.name}" needs. Pass mode= one '
                 f"of {_names(served)}, or use a loss with a distribution from jaxcurv.losses."
             )
 
