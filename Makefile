@@ -20,12 +20,14 @@ test-slow: $(TEST_VENV)/installed
 test-optimized: $(TEST_VENV)/installed
 	XLA_DEFAULTS=1 $(PYTEST) @tests/optimized.txt $(PYTEST_ARGS)
 
-# Holds generated programs to dense autodiff, and generated fits to SciPy.
+# Holds generated programs to dense autodiff, generated fits to SciPy, and kfac to Adam.
 PROGRAMS ?= 2000
 FITS ?= 2000
+TASKS ?= 1000
 fuzz: $(TEST_VENV)/installed
 	$(TEST_VENV)/bin/python -m tests.fuzz $(PROGRAMS)
 	$(TEST_VENV)/bin/python -m tests.fits $(FITS)
+	$(TEST_VENV)/bin/python -m tests.optim.tasks $(TASKS)
 
 lint: $(TEST_VENV)/installed
 	$(TEST_VENV)/bin/ruff check .

@@ -77,7 +77,6 @@ def perceptron():
 
 # Each spelling's work, its place, and what stands there without it.
 SPELLINGS = {
-    "once": (graph, "_core.kernels.once", jnp.asarray),
     "groups": (graph, "_core.kernels.groups", lambda xs, *_: [[i] for i in range(len(xs))]),
     "sums": (graph, "_core.kernels.LARGE", 0),
     "zeros": (start, "_core.kernels.zeros", jnp.zeros),

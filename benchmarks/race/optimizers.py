@@ -77,20 +77,25 @@ def muon(
 def floor(**settings: Any) -> optax.GradientTransformation:
     """AdamW and a product on each side of every matrix: the least that a K-FAC step can cost.
 
-    The factors are identities that the compiler cannot see, so this trains as AdamW does.
+    A table has one on its outputs' side only. The factors are identities that the compiler cannot
+    see, so this trains as AdamW does.
     """
 
-    def init(params: Any) -> list[tuple[Array, ...]]:
-        shapes = [(p.size // p.shape[-1], p.shape[-1]) for p in jax.tree.leaves(params)]
-        return [tuple(map(jax.numpy.eye, shape)) for shape in shapes]
+    def factors(path: Any, p: Array) -> tuple[Array | None, Array]:
+        inputs = None if path[0].key == "embedding" else jax.numpy.eye(p.size // p.shape[-1])
+        return inputs, jax.numpy.eye(p.shape[-1])
+
+    def init(params: Any) -> list[tuple]:
+        return [factors(*x) for x in jax.tree.leaves_with_path(params)]
+
+    def product(g: Array, a: Array | None, b: Array) -> Array:
+        right = g.reshape(-1, len(b)) @ b
+        return (right if a is None else a @ right).reshape(g.shape)
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         leaves, tree = jax.tree.flatten(grads)
-        products = [
-            (a @ g.reshape(len(a), len(b)) @ b).reshape(g.shape) if g.ndim > 1 else g
-            for g, (a, b) in zip(leaves, state, strict=True)
-        ]
-        return tree.unflatten(products), state
+        pairs = zip(leaves, state, strict=True)
+        return tree.unflatten([product(g, *x) if g.ndim > 1 else g for g, x in pairs]), state
 
     return optax.chain(optax.GradientTransformation(init, update), adamw(**settings))
 

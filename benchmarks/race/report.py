@@ -154,8 +154,8 @@ def plot(folder: pathlib.Path) -> None:
     from matplotlib import ticker
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(14, 10), layout="constrained")
-    panels = figure.subplots(4, 5).flat
+    figure = Figure(figsize=(14, 12), layout="constrained")
+    panels = (figure.add_subplot(5, 5, i + 1) for i in range(len(tasks.TASKS)))
     lines = {}
     for name, axes in zip(tasks.TASKS, panels, strict=True):
         task = Results(name, folder)

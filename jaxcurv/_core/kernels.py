@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import get_opaque_trace_state
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jaxcurv._core import compat
 
@@ -49,18 +49,13 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return jnp.zeros(shape, dtype) if is_staging() else jax.device_put(np.zeros(shape, dtype))
 
 
-def once(x: ArrayLike) -> Array:
-    """`x`, in one kernel. XLA copies cheap arithmetic into all that use it, but no division."""
-    return x / lax.optimization_barrier(jnp.ones_like(x))
-
-
 def total(arrays: Iterable[Array], power: int = 1) -> Array:
     """`Σ|x|ᵖ` over the entries of all arrays, of which the small ones are summed as one."""
     arrays = list(arrays)
     parts = [x for x in arrays if x.size >= LARGE]
     if small := [x.ravel() for x in arrays if x.size < LARGE]:
         parts.append(jnp.concatenate(small))
-    return once(sum(jnp.sum(abs(x) ** power) for x in parts))
+    return jnp.asarray(sum(jnp.sum(abs(x) ** power) for x in parts))
 
 
 def together(stacks: Sequence[Array]) -> Array:
@@ -90,7 +85,7 @@ def row_sums(stacks: Sequence[Array]) -> Array:
     owners = np.concatenate([[i] * len(stacks[i]) for i in (*found, *small)])
     rest = [together(list(small.values())).sum(1)] if small else []
     sums, order = jnp.concatenate([*found.values(), *rest]), np.argsort(owners, kind="stable")
-    return sums if np.all(np.diff(order) > 0) else once(sums.at[order].get(mode="clip"))
+    return sums if np.all(np.diff(order) > 0) else sums.at[order].get(mode="clip")
 
 
 def groups(

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxcurv
+from jaxcurv.optim.kfac.chosen_rate import ENOUGH_ROWS
 from jaxcurv.optim.kfac.inverses import invert
 from tests.optim.problems import PARAMS, X, Y, flat, loss_fn, stepper, train
 from tests.zoo import ZOO
@@ -151,7 +152,7 @@ def test_each_block_stops_at_the_edge_of_its_trust_region():
     updates = first_update(trust_radius=1e-3)
     norms = [np.linalg.norm(flat(x)) for x in (updates["u"], [updates["w"], updates["b"]])]
     np.testing.assert_allclose(norms, 1e-3 * np.sqrt([3, 6]), rtol=1e-4)
-    size = max(0.1 * math.sqrt(6), np.linalg.norm(PARAMS["scale"]) / 4)
+    size = max(math.sqrt(6), np.linalg.norm(PARAMS["scale"]) / 4)
     np.testing.assert_allclose(np.linalg.norm(updates["scale"]), 1e-3 * size, rtol=1e-4)
 
 
@@ -160,8 +161,9 @@ def test_inner_matrices_shrink_by_the_steps_squared_length_within_the_mask(x64):
     params = jax.tree.map(np.float64, PARAMS)
     plain = first_update(params, mask=False)
     length = np.linalg.norm(flat([plain["w"], plain["b"]])) / math.sqrt(6)
+    noise = 1 - len(X) / ENOUGH_ROWS
     for names in ("w", "b"), ("w",):
-        expected = plain | {k: plain[k] - length**2 * params[k] for k in names}
+        expected = plain | {k: plain[k] - noise * length**2 * params[k] for k in names}
         assert np.abs(flat(expected) - flat(plain)).max() > 1e-7
         mask = None if "b" in names else {k: k != "b" for k in params}
         halved = first_update(params, mask=mask, schedule=lambda t: 0.5 / (t + 1))
@@ -235,9 +237,9 @@ def test_later_batches_may_differ_from_an_abstract_example():
     assert history[-1] < history[0]
 
 
-# A chosen rate adds 12 to orthogonalise the inner layer, one to bound the logits' change, and one
+# A chosen rate adds 8 to orthogonalise the inner layer, two to bound the logits' change, and one
 # to bound the rows of small inputs.
-@pytest.mark.parametrize(("rate", "more"), [(0.1, 0), (None, 14)])
+@pytest.mark.parametrize(("rate", "more"), [(0.1, 0), (None, 11)])
 def test_steps_between_refreshes_cost_two_products_a_layer(rate, more):
     tx = jaxcurv.kfac(loss_fn, (X, Y), learning_rate=rate)
     jaxpr = jax.make_jaxpr(tx.update)(PARAMS, tx.init(PARAMS), PARAMS, loss_args=(X, Y))

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxcurv
-from jaxcurv.optim.kfac.orthogonal import TWO_ROUNDS, TWO_ROUNDS_FROM, applies, orthogonalized
+from jaxcurv.optim.kfac.orthogonal import ROUNDS, applies, orthogonalized
 from tests.optim.problems import PARAMS, X, Y, assert_identical, flat, loss_fn, train
 
 compiled = jax.jit(lambda *block: orthogonalized([block])[0])
@@ -27,7 +27,7 @@ def by_svd(u, a, g):
     left, right = (np.linalg.inv(scipy.linalg.sqrtm(x).real) for x in (a, g))
     p, values, q = np.linalg.svd(left @ u @ right, full_matrices=False)
     x = values / np.sum(values**4) ** 0.25
-    for c0, c1, c2 in [(3.4445, -4.775, 2.0315)] * 3 if len(x) < TWO_ROUNDS_FROM else TWO_ROUNDS:
+    for c0, c1, c2 in ROUNDS:
         x = c0 * x + c1 * x**3 + c2 * x**5
     return left @ (p * x * np.linalg.norm(values) / np.linalg.norm(x)) @ q @ right
 
@@ -47,7 +47,7 @@ def test_the_step_matches_the_decomposition_at_any_rank(seed, shape, rank):
     np.testing.assert_allclose(found, by_svd(u, a, g), rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("width", [16, TWO_ROUNDS_FROM])
+@pytest.mark.parametrize("width", [16, 128])
 def test_singular_values_within_a_factor_of_20_end_within_one_of_2(x64, width):
     values, eye = np.r_[1, np.geomspace(0.05, 0.3, width - 1)], np.eye(width)[None]
     found = np.diag(compiled(*[np.diag(values)[None]] * 2, eye, eye)[0])
@@ -56,7 +56,7 @@ def test_singular_values_within_a_factor_of_20_end_within_one_of_2(x64, width):
 
 
 @pytest.mark.parametrize("scale", [0.0, 1e-15, 1.0, 1e14])
-@pytest.mark.parametrize("width", [24, TWO_ROUNDS_FROM])
+@pytest.mark.parametrize("width", [24, 128])
 def test_float32_holds_at_any_scale(scale, width):
     rng = np.random.default_rng(0)
     a, g, u = factor(rng, width + 16), factor(rng, width), rng.normal(size=(width + 16, width))

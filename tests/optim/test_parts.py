@@ -1,10 +1,12 @@
 """Each of the optimizer's parts, with no model and no other part."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from jaxcurv import losses
@@ -18,11 +20,12 @@ from jaxcurv.optim.kfac.damping import Damping, Evidence
 from jaxcurv.optim.kfac.feedback import Feedback
 from jaxcurv.optim.kfac.inverses import WIDE, invert, is_sound
 from jaxcurv.optim.kfac.momentum import Momentum
-from jaxcurv.optim.kfac.preconditioner import FactorInverses, squared_output_change
+from jaxcurv.optim.kfac.preconditioner import FactorInverses, squared_output_change, squared_outputs
 from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.running import RunningFactors
 from jaxcurv.optim.kfac.stacks import Stacks
 from jaxcurv.optim.kfac.steps import GivenRate, Proposal
+from jaxcurv.optim.kfac.tails import Tails
 from tests.dense_answers import assert_close, normal
 
 A, G = (x @ x.mT for x in (normal(1, 3, 5), normal(1, 2, 5)))
@@ -138,19 +141,32 @@ def test_only_parameters_that_the_outputs_are_affine_in_count_as_linear():
     shapes = {"table": (7, 3), "inner": (3, 4), "down": (4, 5), "head": (5, 2), "bias": (2,)}
     params = {name: jnp.ones(shape) for name, shape in shapes.items()}
     roles = Roles.of(Options(loss, "exact").plan(params, (jnp.arange(6),)))
-    assert roles == Roles(
-        frozenset({"table"}), frozenset({"head", "bias"}), 12, False, None, None, 2
-    )
+    assert (roles.tables, roles.linear) == ({"table"}, {"head", "bias"})
+
+
+def test_a_head_that_is_split_in_two_is_still_linear():
+    def loss(w, x):
+        return sum(losses.l2_loss(z).mean() for z in jnp.split(x @ w, 2, 1))
+
+    assert Roles.of(Options(loss).plan(jnp.ones((3, 4)), (jnp.ones((7, 3)),))).linear == {"params"}
 
 
 @pytest.mark.parametrize(
-    ("loss", "expected"),
-    [(losses.softmax_cross_entropy, 1), (losses.sigmoid_binary_cross_entropy, 5)],
+    ("plain", "saturating", "exponential"),
+    [
+        (optax.softmax_cross_entropy, 1, 1),
+        (optax.sigmoid_binary_cross_entropy, 1, 1),
+        (optax.sigmoid_focal_loss, 1, 1),
+        (lambda z, y: jnp.exp(z) - y * z, 0, 1),
+        (optax.l2_loss, 0, 0),
+        (optax.huber_loss, 0, 0),
+        (optax.log_cosh, 0, 0),
+    ],
 )
-def test_a_row_feeds_one_softmax_or_a_sigmoid_for_each_output(loss, expected):
-    options = Options(lambda w, x: loss(x @ w, np.full((7, 5), 0.2)).mean(), "exact")
-    roles = Roles.of(options.plan(jnp.ones((3, 5)), (jnp.ones((7, 3)),)))
-    assert (roles.saturating, roles.losses_per_row) == (True, expected)
+def test_the_tails_of_a_users_own_loss_are_measured(plain, saturating, exponential):
+    options = Options(lambda z, y: losses.convex(plain)(z, y).mean(), "exact_GGN")
+    plan = options.plan(jnp.ones((7, 5)), (jnp.full((7, 5), 0.2),))
+    assert Roles.of(plan).tails == (saturating, exponential)
 
 
 def test_the_output_change_is_that_of_the_rows_behind_the_factor(x64):
@@ -159,97 +175,92 @@ def test_the_output_change_is_that_of_the_rows_behind_the_factor(x64):
     direction = np.linalg.inv(a) @ V @ g_inverse
     expected = np.sqrt(np.sum((rows @ direction[0]) ** 2) / 9)
     assert_close(squared_output_change(direction, V, g_inverse).sum(), expected**2)
+    assert_close(squared_outputs(a[None], direction).sum(), expected**2)
 
 
-def rates(rule, loss=1.0, quadratic=1.0, rows=100.0, orthogonal=False, length=1.0, **kind):
-    """A rule's answer for the direction `V`, at a gain of 1 and with a first loss of 1."""
-    none = frozenset()
-    roles = {"tables": none, "linear": none, "terms": 1, "scored": False}
-    roles |= dict.fromkeys(("saturating", "logits"), 1.0 if kind.pop("saturating", False) else None)
-    ones = jnp.ones(1)
+def rates(rule, loss=1.0, rows=4.0, tails=(0, 0), linear=(), scored=False, **given):
+    """A rule's answer for one matrix, at a gain of 1, a momentum of 0.9 and a first loss of 1."""
+    numbers = {"length": 1.0, "quadratic": 1e-6, "weights": 0.0}
+    change = jnp.full(1, given.pop("output_change", 1.0))
     proposal = Proposal(
         count=jnp.array(100),
         feedback=Feedback(*jnp.array([1.0, loss, 1.0])),
-        agreement=0.0,
-        orthogonal=np.full(1, orthogonal),
-        length=length * np.linalg.norm(V) * ones,
-        quadratic=quadratic * ones,
-        output_change=lambda: 50 * ones,
-        rows=rows * ones,
-        weights=np.linalg.norm(V) / 100 * ones,
+        outputs=lambda: (0 * change, change),
+        agreement=given.pop("agreement", 0.0),
+        orthogonal=np.full(1, given.pop("orthogonal", False)),
+        **{k: jnp.full(1, x) for k, x in (numbers | given | {"rows": rows}).items()},
     )
-    return rule.rates(STACKS, Roles(**roles | {"losses_per_row": 1} | kind), proposal)
+    roles = Roles(frozenset(), frozenset(linear), 1, scored, Tails(*tails))
+    return rule.for_roles(roles).rates(STACKS, roles, proposal)
 
 
 def chosen(trust_radius=None, norm_constraint=None):
-    return ChosenRate(1.0, Momentum(None, 3), trust_radius, norm_constraint)
+    return ChosenRate(1.0, Momentum(0.9, 3), trust_radius, norm_constraint)
 
 
-# The rate at which a step along `V` is as long as the block's size.
-UNIT = math.sqrt(2) / np.linalg.norm(V)
-FREE = chosen(math.inf, math.inf)
-NO_CONSTRAINT = chosen(norm_constraint=math.inf)
-HEAD = frozenset("w")
+def rate(rule=None, **case):
+    return rates(rule or chosen(), **case).blocks.item()
 
 
-@pytest.mark.parametrize(
-    ("rule", "case", "expected"),
-    [
-        (FREE, {}, 0.1),
-        (FREE, {"orthogonal": True}, 0.4),
-        (FREE, {"scored": True}, 0.4),
-        (FREE, {"tables": HEAD}, 0.1 / 3),
-        (chosen(math.inf), {"quadratic": 40.0}, 0.02),
-        (chosen(math.inf), {"quadratic": 40.0, "loss": 0.004}, 0.01),
-        (chosen(math.inf, 0.04), {"quadratic": 100.0}, 0.02),
-        (NO_CONSTRAINT, {"rows": 4.0}, 0.014 * UNIT),
-        (NO_CONSTRAINT, {"rows": 1e4, "orthogonal": True}, 0.14 * UNIT),
-        (NO_CONSTRAINT, {"rows": 4.0, "loss": 1e-3}, 0.014 * UNIT),
-        (NO_CONSTRAINT, {"rows": 4.0, "loss": 1e-3, "saturating": True}, 0.00014 * UNIT),
-        (NO_CONSTRAINT, {"rows": 4.0, "linear": HEAD}, 0.1),
-        (NO_CONSTRAINT, {"rows": 4.0, "linear": HEAD, "quadratic": 1e3}, 0.01),
-        (NO_CONSTRAINT, {"rows": 4.0, "linear": HEAD, "saturating": True}, 0.056 * 2**0.5 / 50),
-        (
-            NO_CONSTRAINT,
-            {"rows": 4.0, "linear": HEAD, "saturating": True, "loss": 300.0},
-            30 * 0.056 * 2**0.5 / 50,
-        ),
-        (chosen(0.01), {"linear": HEAD, "loss": 0.02, "saturating": True}, 0.01 * UNIT),
-        (GivenRate(2.0, math.inf, None), {}, 2.0),
-        (GivenRate(2.0, math.inf, 0.25), {"quadratic": 4.0}, 0.25),
-        (GivenRate(2.0, None, None), {}, 0.25 * UNIT),
-    ],
-)
-def test_a_rule_takes_the_longest_step_within_its_bounds(x64, rule, case, expected):
-    np.testing.assert_allclose(rates(rule, **case).blocks, expected, rtol=1e-6)
+def test_with_no_other_bound_a_steady_gradient_takes_newtons_step(x64):
+    free = chosen(math.inf, math.inf)
+    assert_close(rate(free) * sum(0.9**i for i in range(300)), 1, 1e-6)
+    assert rate(free, orthogonal=True) == pytest.approx(rate(free, scored=True))
+    assert rate(free, orthogonal=True) > rate(free) > rate(free, linear="w", rows=1.0)
 
 
-def test_only_inner_weights_under_a_saturating_loss_shrink(x64):
-    found = rates(NO_CONSTRAINT, rows=4.0, saturating=True).shrinking
-    np.testing.assert_allclose(found, 0.014**2, rtol=1e-6)
-    many = rates(NO_CONSTRAINT, rows=4.0, saturating=True, losses_per_row=160).shrinking
-    np.testing.assert_allclose(many, found / 10, rtol=1e-6)
-    assert rates(NO_CONSTRAINT, saturating=True, linear=HEAD).shrinking == 0
-    assert rates(NO_CONSTRAINT, saturating=True, length=np.inf).shrinking == 0
-    assert rates(NO_CONSTRAINT).shrinking is None
-    assert rates(chosen(0.01), saturating=True).shrinking is None
+@pytest.mark.parametrize("make", [chosen, functools.partial(GivenRate, 2.0)])
+def test_a_step_ends_on_a_given_bound(x64, make):
+    assert_close(rate(make(math.inf, 0.04), quadratic=100.0) ** 2 * 100, 0.04)
+    # New weights have two columns of length 1.
+    assert_close(rate(make(0.01, math.inf), length=7.0) * 7, 0.01 * math.sqrt(2))
 
 
-@pytest.mark.parametrize(
-    ("first", "recent", "cross_entropy", "squared"),
-    [(0, 0, 1, 1), (2, 4, 1, 1), (2, 0.5, 4, 1), (2, 0.02, 100, 0.1), (2, 0, 1e4, 0)],
-)
-def test_the_damping_follows_the_loss(first, recent, cross_entropy, squared):
-    feedback = Feedback(*jnp.float32([first, recent, 1]))
-    kinds = (Roles(frozenset(), frozenset(), 1, False, x, x, 1) for x in (1.0, None))
-    found = [chosen().damping_scale(roles, feedback) for roles in kinds]
-    np.testing.assert_allclose(found, [cross_entropy, squared], rtol=1e-6)
+def test_a_step_never_predicts_more_change_than_the_loss_that_is_left(x64):
+    for loss in 1e-6, 1e-3, 1.0, 1e3:
+        assert 0 < rate(chosen(math.inf), loss=loss, quadratic=1e6) ** 2 * 1e6 <= loss * (1 + 1e-9)
 
 
-def test_weights_shrink_less_as_a_fit_becomes_exact(x64):
-    cases = (rates(NO_CONSTRAINT, loss=x, rows=4.0, saturating=True) for x in (1.0, 0.1, 1e-3))
-    found = [x.shrinking.item() / 0.014**2 for x in cases]
-    np.testing.assert_allclose(found, [1, 1, 1e-4], rtol=1e-4)
+def test_the_radius_follows_the_batchs_noise_and_the_weights_size(x64):
+    small, large, huge, whole = (rate(length=1e3, rows=n) for n in (4.0, 16.0, 1e4, 1e6))
+    assert_close([large, huge], [2 * small, whole])
+    assert_close(rate(length=1e3, agreement=1.0), whole)
+    assert_close(rate(length=1e3, weights=200.0), 2 * rate(length=1e3, weights=100.0))
+
+
+def test_only_a_loss_that_saturates_slows_down_as_it_is_fitted(x64):
+    def ratio(tails):
+        late, early = (rate(length=1e3, loss=x, tails=tails) for x in (1e-4, 1e-2))
+        return late / early
+
+    assert_close([ratio((0, 0)), ratio((0.5, 0.5)), ratio((1, 1))], [1, 0.1, 0.01])
+
+
+def test_an_output_layer_is_bounded_by_its_outputs_and_only_under_an_exponential_loss(x64):
+    assert rate(linear="w", length=1e9, output_change=1e9) == rate(linear="w")
+    changes = [x * rate(linear="w", tails=(0, 1), output_change=x, length=x**2) for x in (1e2, 1e4)]
+    assert changes[0] == pytest.approx(changes[1]) and changes[0] < 1
+
+
+def test_shrinking_offsets_the_growth_from_a_noisy_step(x64):
+    found = rates(chosen(), rows=1.0, length=1e3)
+    moved = found.blocks * 1e3 / math.sqrt(2)
+    assert 0.5 * moved**2 < found.shrinking <= moved**2
+    for case in {"linear": "w"}, {"length": np.inf}, {"rows": 1e6}:
+        assert rates(chosen(), **case).shrinking == 0
+    assert rates(chosen(0.01)).shrinking is rates(chosen(), scored=True).shrinking is None
+
+
+def test_the_damping_falls_with_a_squared_error_and_outlasts_a_cross_entropys_curvature():
+    def scale(recent, saturating):
+        roles = Roles(frozenset(), frozenset(), 1, False, Tails(saturating, saturating))
+        return chosen().damping_scale(roles, Feedback(*jnp.float32([2, recent, 1])))
+
+    assert scale(2, 0) == scale(2, 1) == scale(50, 1) == 1
+    assert_close(
+        [scale(1e-4, 0) / scale(1e-2, 0), scale(1e-4, 1) / scale(1e-2, 1)], [0.01, 100], 1e-5
+    )
+    assert np.isfinite(scale(0, 1))
 
 
 def test_the_first_loss_of_cross_entropies_counts_as_that_of_even_odds_at_most():
@@ -268,6 +279,7 @@ def test_the_first_loss_of_cross_entropies_counts_as_that_of_even_odds_at_most()
 
 
 def test_only_the_rows_of_very_small_inputs_count_less_in_the_chosen_radius():
-    inverse = jnp.diag(jnp.array([2.0, 2e4, 2e6]))[None]
-    assert_close(chosen().row_weights(inverse), np.reshape([1, 1, 0.01], (1, 3, 1)), 1e-6)
+    inverse = jnp.diag(jnp.array([2.0, 20.0, 2e6, 2e8]))[None]
+    usual, smaller, tiny, tinier = chosen().row_weights(inverse).ravel()
+    assert usual == smaller == 1 and tiny == pytest.approx(100 * tinier)
     assert chosen(trust_radius=0.1).row_weights(inverse) == 1

@@ -130,6 +130,15 @@ def test_a_pixel_that_is_nearly_always_constant_keeps_small_weights():
 
 
 @pytest.mark.slow
+def test_targets_in_other_units_take_the_same_path():
+    x = np.random.default_rng(0).normal(size=(60, 32, 8))
+    start, units = {"w": jnp.zeros(8), "b": jnp.zeros(())}, (1e3, 1e6)
+    found = [losses_on(optax.l2_loss, start, x, k * x.sum(-1)) / k**2 for k in units]
+    assert found[0][-1] < 1e-2 * found[0][0]
+    np.testing.assert_allclose(*found, atol=0.05 * found[0][0])
+
+
+@pytest.mark.slow
 def test_generated_tasks_never_blow_up():
     outcomes = [tasks.check(seed) for seed in range(0, 200, len(tasks.SHAPES))]
     assert not any(x["blows up"] for x in outcomes)

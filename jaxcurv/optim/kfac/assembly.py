@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxcurv._core import checks, kernels, linalg, replicas
+from jaxcurv._core import checks, linalg, replicas
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.shards import Shards, divided, pinned
 from jaxcurv._core.trees import PyTree, keep_unless
@@ -22,17 +22,15 @@ from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import shown
 from jaxcurv.optim import inputs
 from jaxcurv.optim.kfac import orthogonal, small_inputs, sources
-from jaxcurv.optim.kfac.curvature import Curvature, Refresher
+from jaxcurv.optim.kfac.curvature import Curvature, Occasion, Refresher
+from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import FIRST_GAIN, Feedback, first_gain, predicted_change
 from jaxcurv.optim.kfac.momentum import Momentum
-from jaxcurv.optim.kfac.preconditioner import Inverses, squared_output_change
+from jaxcurv.optim.kfac.preconditioner import Inverses, squared_output_change, squared_outputs
 from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.sources import Call, Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 from jaxcurv.optim.kfac.steps import Proposal, StepRule, given_or
-
-# A gradient leaps at this many times the momentum, and a loss at this many times the last.
-LEAP = 10
 
 
 @shown
@@ -140,14 +138,13 @@ class Scaling:
     def update(self, grads: Named, state: Any, *given: Any) -> tuple[Named, Any]:
         source = self.source(grads, Call(*given))
         tables = Roles.of(source.plan).tables if source.plan else ()
-        curvature, finite = self.refresher.update(
-            state.curvature, source, state.count, state.key, grads, 1.0, tables, lambda *x: x[:2]
-        )
+        now = Occasion(state.count, state.key, grads, tables)
+        curvature, finite = self.refresher.update(state.curvature, source, now, lambda *x: x[:2])
         shards = Shards.of(list(grads.values()))
 
         def solve(inverses: Inverses, grads: Named, finite: Array) -> tuple[Named, Array]:
             _, direction, quadratic = self.precondition(source.stacks, inverses, grads, shards)
-            good = finite & jnp.isfinite(kernels.once(quadratic.sum()))
+            good = finite & jnp.isfinite(quadratic.sum())
             return {k: jnp.where(good, x, 0) for k, x in direction.items()}, good
 
         stacked, good = divided(solve, shards)(curvature.inverses, grads, finite)
@@ -236,14 +233,14 @@ class Descent:
             state = state._replace(reduction_ratio=measured[0], feedback=measured[1])
             # A gradient or a loss that leaps shows that the data or the curvature have changed.
             before = old.feedback.recent_loss
-            leaps |= (measured[1].recent_loss > LEAP * before) & (before > 0)
+            leaps |= (measured[1].recent_loss > DECADE * before) & (before > 0)
             hurried = self.scaling.refresher.hurried(state.curvature, good & leaps, state.count)
             state = state._replace(curvature=hurried)
             return stacked, rate, good, state
 
-        stacked, rate, good, state = self.scaling.refresher.update(
-            old.curvature, source, old.count, old.key, grads, damping_scale, roles.tables, advance
-        )
+        now = Occasion(old.count, old.key, grads, roles.tables, damping_scale)
+        refresher = self.scaling.refresher
+        stacked, rate, good, state = refresher.update(old.curvature, source, now, advance)
         steps = _by_parameter(source.stacks, stacked, grads)
         shrink = jnp.where(good, rate * checks.at_step(self.weight_decay, old.count), 0)
         # The compiler may not drop a product with zero.
@@ -278,11 +275,15 @@ class Descent:
         for name, new in zip(names, orthogonal.orthogonalized(blocks), strict=True):
             direction[name] = pinned(jnp.where(flags[name][:, None], new, direction[name]), shards)
 
-        def output_change() -> Array:
-            terms = {k: jnp.zeros(linear[k].shape, x.dtype) for k, x in direction.items()}
+        factors, current = stacks.factors(state.curvature.statistics), stacks.gather(weights)
+
+        def outputs() -> tuple[Array, Array]:
+            now = {k: jnp.zeros(linear[k].shape, x.dtype) for k, x in direction.items()}
+            change = dict(now)
             for k in (k for k in direction if linear[k].any()):
-                terms[k] = squared_output_change(direction[k], u[k], inverses[k]["g"])
-            return jnp.sqrt(abs(stacks.sums(terms)))
+                now[k] = squared_outputs(factors[k].a, current[k])
+                change[k] = squared_output_change(direction[k], u[k], inverses[k]["g"])
+            return jnp.sqrt(abs(stacks.sums(now))), jnp.sqrt(abs(stacks.sums(change)))
 
         def norms(rows: Named) -> Array:
             weighed = {k: self.rule.row_weights(inverses[k]["a"]) * x for k, x in rows.items()}
@@ -290,7 +291,7 @@ class Descent:
 
         moves, sizes = (
             {name: jnp.sum(x**2, 2) for name, x in matrices.items()}
-            for matrices in (direction, stacks.gather(weights))
+            for matrices in (direction, current)
         )
         terms = roles.terms * replicas.replica_count(self.scaling.options.axis_name)
         proposal = Proposal(
@@ -300,20 +301,22 @@ class Descent:
             orthogonal=evened,
             length=norms(moves),
             quadratic=quadratic,
-            output_change=output_change,
+            outputs=outputs,
             rows=stacks.rows(state.curvature.statistics, terms),
             weights=norms(sizes),
         )
-        rates, share = self.rule.rates(stacks, roles, proposal), given_or(self.schedule, count, 1)
-        good = finite & jnp.isfinite(kernels.once(quadratic.sum()))
+        rates, share = (
+            self.rule.for_roles(roles).rates(stacks, roles, proposal),
+            given_or(self.schedule, count, 1),
+        )
+        good = finite & jnp.isfinite(quadratic.sum())
 
         def times(numbers: Array, matrices: Named) -> Named:
-            own = stacks.split(kernels.once(-share * numbers))
+            own = stacks.split(-share * numbers)
             return {k: own[k][:, None].astype(x.dtype) * x for k, x in matrices.items()}
 
         steps = times(rates.blocks, direction)
         if rates.radius is not None:
-            factors = stacks.factors(state.curvature.statistics)
             biased = stacks.split(stacks.each(lambda _, x: x.bias is not None))
             radius = linalg.ratio(rates.radius, rates.blocks)
             for k, x in small_inputs.shares(stacks, inverses, moves, sizes, radius).items():
@@ -322,13 +325,13 @@ class Descent:
             shrunk = {k: x if k in masked else jnp.zeros_like(x) for k, x in weights.items()}
             steps = jax.tree.map(jnp.add, steps, times(rates.shrinking, stacks.gather(shrunk)))
         steps = {name: jnp.where(good, x, 0) for name, x in steps.items()}
-        leaps = LEAP * abs(overlap.sum()) < quadratic.sum()
+        leaps = DECADE * abs(overlap.sum()) < quadratic.sum()
         return steps, jnp.asarray(share * rates.learning_rate), rates.gain, good, leaps
 
     def _orthogonalized(self, stacks: Stacks, roles: Roles, inverses: Inverses) -> np.ndarray:
         """Which matrices to orthogonalise. Tables and output layers gain nothing by it."""
         given = self.orthogonalize
-        wanted = self.rule.orthogonalizes(roles) if given is None else given
+        wanted = self.rule.for_roles(roles).orthogonalizes if given is None else given
         able = stacks.each(lambda stack, _: orthogonal.applies(**inverses[stack.members[0].name]))
         return able & ~stacks.among(roles.linear | roles.tables) & wanted
 

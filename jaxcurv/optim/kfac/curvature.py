@@ -45,6 +45,24 @@ class Curvature(NamedTuple):
     inverses_due: Array
 
 
+class Occasion(NamedTuple):
+    """The step at which the curvature is asked for.
+
+    Attributes:
+        count: The steps taken.
+        key: The data of the random key.
+        grads: The gradient.
+        tables: The parameters whose rows are looked up.
+        damping_scale: The step rule's multiplier of a chosen damping.
+    """
+
+    count: Array  # type: ignore[assignment]
+    key: Array
+    grads: Named
+    tables: Collection[str]
+    damping_scale: Any = 1.0
+
+
 @dataclasses.dataclass(frozen=True)
 class Refresher:
     """Runs three parts, each on its period; `scale_by_kfac` explains the periods.
@@ -82,44 +100,28 @@ class Refresher:
         self,
         state: Curvature,
         source: Source,
-        count: Array,
-        key: Array,
-        grads: Named,
-        damping_scale: Any,
-        tables: Collection[str],
+        now: Occasion,
         then: Callable[[Curvature, Array, Array | None], Any],
     ) -> Any:
-        """Does what is due after `count` steps, and returns `then(curvature, finite, inverted)`.
+        """Does what is due `now`, and returns `then(curvature, finite, inverted)`.
 
         The flags tell whether the batch's factors were finite, and whether they were inverted.
         `then` runs inside the one branch that a step takes, with `inverted=None` if nothing is due.
 
         Ready factors cost nothing and are always due. Work that a bad or an empty batch prevents
-        stays due. `key` is the data of a random key, and the next two are as in `Evidence`.
+        stays due.
         """
         check_state(state.statistics, source.outline)
-        stacks = source.stacks
-
-        def average(state: Curvature, slope: Array) -> tuple[Curvature, Array]:
-            own_key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), count)
-            old, batch = Average(state.statistics, state.weight), source.estimate(own_key)
-            update = replicated(self.running.update, like=(old, count, count))
-            new, sound, taken = update(old, batch, slope)
-            due = jnp.where(
-                taken, _next(count, self.statistics_period, self.multiples[0]), state.statistics_due
-            )
-            return state._replace(**new._asdict(), statistics_due=due), sound
+        count, average = now.count, functools.partial(self._averaged, source, now)
 
         def leave(state: Curvature, *_: Any) -> tuple[Curvature, Array]:
-            # This is true, and varies over replicas just as the flag of `average` does.
+            # This is true, and varies over replicas just as the flag of `_averaged` does.
             return state, state.weight >= 0
 
-        def renew(old: Statistics, state: Curvature, *numbers: Any) -> Curvature:
-            weight, slope, count, damping_scale, penalty = numbers
-            factors = stacks.factors(state.statistics)
-            rows = stacks.rows(state.statistics)
-            before = stacks.factors(old)
-            evidence = Evidence(before, weight, damping_scale, slope, rows, tables, penalty)
+        def renew(old: Statistics, state: Curvature, count: Array, known: dict) -> Curvature:
+            stacks = source.stacks
+            factors, rows = stacks.factors(state.statistics), stacks.rows(state.statistics)
+            evidence = Evidence(before=stacks.factors(old), rows=rows, tables=now.tables, **known)
             shifts, damping = self.damping.choose(stacks, factors, count, evidence)
             return state._replace(
                 inverses=self.preconditioner.refresh(stacks, state.inverses, factors, shifts),
@@ -128,7 +130,7 @@ class Refresher:
             )
 
         def work(state: Curvature) -> Any:
-            slope = replicated(_length)(grads)
+            slope = replicated(_length)(now.grads)
             if source.ready or self.inverse_period is None:
                 new, sound = average(state, slope)
             else:
@@ -138,9 +140,13 @@ class Refresher:
             if not source.ready and self.inverse_period is None:
                 # Left to itself, the optimizer inverts only right after it has new statistics.
                 due &= fresh
-            weight = jnp.where(fresh | source.ready, new.weight, jnp.inf)
-            penalty = source.penalty() if self.damping.given is None else {}
-            operands = state.statistics, new, weight, slope, count, damping_scale, penalty
+            known = {
+                "weight": jnp.where(fresh | source.ready, new.weight, jnp.inf),
+                "scale": now.damping_scale,
+                "slope": slope,
+                "penalty": source.penalty() if self.damping.given is None else {},
+            }
+            operands = state.statistics, new, count, known
             inverted = functools.partial(replicated(renew, like=new), *operands)
             if source.ready:
                 return lax.cond(
@@ -154,6 +160,19 @@ class Refresher:
         if self.inverse_period is not None:
             due |= count >= state.inverses_due
         return lax.cond(due, work, lambda state: then(*leave(state), None), state)
+
+    def _averaged(
+        self, source: Source, now: Occasion, state: Curvature, slope: Array
+    ) -> tuple[Curvature, Array]:
+        """`state` with this batch's factors taken in, and whether they were finite."""
+        count = now.count
+        key = jax.random.fold_in(jax.random.wrap_key_data(now.key, impl="threefry2x32"), count)
+        old, batch = Average(state.statistics, state.weight), source.estimate(key)
+        update = replicated(self.running.update, like=(old, count, count))
+        new, sound, taken = update(old, batch, slope)
+        later = _next(count, self.statistics_period, self.multiples[0])
+        due = jnp.where(taken, later, state.statistics_due)
+        return state._replace(**new._asdict(), statistics_due=due), sound
 
 
 def _in_place(new: Curvature, old: Curvature) -> Curvature:

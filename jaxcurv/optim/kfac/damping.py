@@ -15,8 +15,11 @@ from jaxcurv.optim.kfac.stacks import Named, Stacks
 # The least chosen damping of a factor, as a share of its mean eigenvalue. Directions far below the
 # mean carry more noise than signal.
 SHARE = 0.25
-# Two variances are of different scales if their ratio is beyond this one.
+# Two quantities of one kind are of different scales if their ratio is beyond this one.
 DECADE = 10
+# A table's row is damped as if a batch looked it up this often. Newton's step would fit a rare row
+# to its one example.
+LOOKUPS = 8
 
 
 class Evidence(NamedTuple):
@@ -64,12 +67,12 @@ class Damping:
             return jnp.where(stacks.is_vector, 0, on_a), jnp.where(stacks.is_vector, damping, on_g)
 
         def by_stack(a: Named, g: Array) -> dict[str, Kronecker]:
-            return {k: Kronecker(a[k], x) for k, x in stacks.split(kernels.once(g)).items()}
+            return {k: Kronecker(a[k], x) for k, x in stacks.split(g).items()}
 
         if self.given is not None:
             damping = jnp.asarray(checks.at_step(self.given, count)) * 1.0
             on_a, on_g = split(damping, mean_g)
-            return by_stack(stacks.split(kernels.once(on_a)), on_g), damping
+            return by_stack(stacks.split(on_a), on_g), damping
         means, sizes = mean_a * mean_g, inputs * outputs
         # A curvature so small beside the gradient could only make the direction overflow.
         known = means > jnp.finfo(means.dtype).eps ** 2 * evidence.slope
@@ -86,9 +89,9 @@ class Damping:
         # is known at all, the direction is the gradient's, with length 1.
         guess = linalg.ratio(trace, entries, evidence.slope)
         # Split by a vanishing `G`, the guess would swamp `A`, by which an output's change is told.
-        on_a, on_g = split(kernels.once(jnp.where(known, chosen, guess)), known * mean_g)
+        on_a, on_g = split(jnp.where(known, chosen, guess), known * mean_g)
         tilt = jnp.where(stacks.is_vector, 1, jnp.sqrt(share / SHARE))
-        on_inputs = _on_inputs(stacks, factors, evidence, kernels.once(on_a * tilt))
+        on_inputs = _on_inputs(stacks, factors, evidence, on_a * tilt)
         if evidence.penalty:
             # An input of small scale gets less damping, but its weights have the same penalty.
             least = stacks.split(linalg.ratio(penalty * ~stacks.is_vector, on_g / tilt))
@@ -118,9 +121,8 @@ def _on_inputs(
         rows, now = evidence.rows[which], moments(factors, group)
         known = now, moments(evidence.before, group), stacks.shapes[which, 0], biased[which]
         shares = _by_input(*known, evidence.weight, rows)
-        # A row that has a gradient was looked up at least once, however rare it is.
-        least = stacks.among(evidence.tables)[which] / rows
-        found = kernels.once(jnp.maximum(shift[which] * shares, least))
+        least = LOOKUPS * stacks.among(evidence.tables)[which] / rows
+        found = jnp.maximum(shift[which] * shares, least)
         shifts.update(zip(group, kernels.apart(found, [squares[i] for i in members]), strict=True))
     return shifts
 
@@ -140,7 +142,7 @@ def _by_input(
     def about_bias(squares: Array, means: Array) -> Array:
         """The variance of each input about what a bias absorbs."""
         ones = jnp.where(last, squares, 0).sum(1, keepdims=True)
-        return kernels.once(squares - linalg.ratio(means**2, ones))
+        return squares - linalg.ratio(means**2, ones)
 
     variances, earlier, bias = about_bias(*now), about_bias(*before), last & (squares > 0)
     # Below its rounding error a variance may be a constant's, unless all inputs are like that. In

@@ -8,22 +8,13 @@ from jax import Array
 
 from jaxcurv._core import kernels, linalg
 from jaxcurv._matrices.sums import Statistics
+from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 
 # The gain starts here, since the model may be trained already, and is never below its square.
 FIRST_GAIN = 0.06
 # A gain above 1 grows only while gradients agree more than this, as those of a full batch do.
 STEADY = 0.7
-# A step whose reduction ratio is below this one clearly raised its own batch's loss.
-HARMFUL = -0.5
-# One batch may be odd, so a measurement at most quarters `recent_loss`.
-MOST_FALL = 4
-# A fit counts as nearing exactness once its loss has fallen by this factor.
-FITTED = 10
-# Logits count as far off once the loss is this many times the first.
-FAR_OFF = 10
-# A fall beyond this factor counts as no more, so that a loss of zero has a finite one.
-FULL_FALL = 1e4
 
 
 class Feedback(NamedTuple):
@@ -42,18 +33,13 @@ class Feedback(NamedTuple):
     @property
     def remaining(self) -> Array:
         """`min(10 · recent_loss / first_loss, 1)`, which falls as a fit becomes exact."""
-        return jnp.minimum(linalg.ratio(FITTED * self.recent_loss, self.first_loss, 1.0), 1)
+        found = linalg.ratio(DECADE * self.recent_loss, self.first_loss, 1.0)
+        return jnp.clip(found, jnp.finfo(found.dtype).eps ** 2, 1)
 
     @property
-    def fall(self) -> Array:
-        """`first_loss / recent_loss`, from 1 to `FULL_FALL`."""
-        most = jnp.where(self.first_loss > 0, FULL_FALL, 1)
-        return jnp.clip(linalg.ratio(self.first_loss, self.recent_loss, FULL_FALL), 1, most)
-
-    @property
-    def excess(self) -> Array:
-        """`max(recent_loss / first_loss / 10, 1)`, which grows with logits that are far off."""
-        return jnp.maximum(linalg.ratio(self.recent_loss, FAR_OFF * self.first_loss), 1)
+    def scale(self) -> Array:
+        """The larger of the two losses."""
+        return jnp.maximum(self.first_loss, self.recent_loss)
 
     def next_gain(self, agreement: Array, share: Array, most: Array) -> Array:
         """`min(gain · exp(s), 1)` for the `agreement` `s` of successive gradients, or more.
@@ -72,11 +58,11 @@ class Feedback(NamedTuple):
         # The targets may grow, and a loss that can be negative may start near zero. One batch may
         # be odd, so a rise counts once two measurements show it.
         first = jnp.maximum(self.first_loss, jnp.minimum(scale, self.recent_loss))
-        # A slight rise says nothing where the gradients come from more than this batch.
-        gain = jnp.where(ratio < HARMFUL, self.gain / 2, self.gain)
+        # A rise of less than the predicted fall says little, since momentum serves other batches.
+        gain = jnp.where(ratio < -1, self.gain / 2, self.gain)
         return Feedback(
             jnp.where(self.first_loss > 0, first, scale),
-            jnp.maximum(abs(loss), self.recent_loss / MOST_FALL),
+            jnp.maximum(abs(loss), self.recent_loss / DECADE),
             jnp.maximum(gain, FIRST_GAIN**2),
         )
 

@@ -13,14 +13,12 @@ from jax import Array, lax
 
 from jaxcurv._core import kernels, linalg
 
-# Newton-Schulz rounds, `σ ← c₀σ + c₁σ³ + c₂σ⁵`, which leave large singular values within about 0.3
-# of 1. Three of Muon's (Jordan and others, 2024) multiply small ones by 41, in 10 products.
-THREE_ROUNDS = ((3.4445, -4.775, 2.0315),) * 3
-# These multiply them by 19, in 6. Each is the minimax polynomial for what is left of the range from
-# 0.04 to 1.02, as in the Polar Express (Amsel and others, 2025).
-TWO_ROUNDS = (6.9295, -18.4579, 12.9008), (2.7152, -2.0211, 0.4575)
-# From this width on, a third round costs more time than it saves steps.
-TWO_ROUNDS_FROM = 128
+# Newton-Schulz rounds, `σ ← c₀σ + c₁σ³ + c₂σ⁵`, which multiply small singular values by 19. Each is
+# the minimax polynomial for what is left of the range from 0.04 to 1.02, as in the Polar Express
+# (Amsel and others, 2025). A third round costs more time than it saves steps.
+ROUNDS = (6.9295, -18.4579, 12.9008), (2.7152, -2.0211, 0.4575)
+# Matrices of this width stay apart, as they may be sharded.
+_APART = 128
 # The work that padding may add to a product of small matrices, which then compile once.
 _SLACK = 48**3
 
@@ -54,8 +52,7 @@ def orthogonalized(blocks: Sequence[tuple[Array, Array, Array, Array]]) -> list[
         parts.append((d, wide))
         products.append(_times(u, d.mT) if wide else _times(u.mT, d))
     roots: dict[int, Array] = {}
-    # Padding must not change a matrix's rounds. Wide ones also stay apart, as they may be sharded.
-    for group in kernels.groups(products, 3, _SLACK, lambda n: n < TWO_ROUNDS_FROM or object()):
+    for group in kernels.groups(products, 3, _SLACK, lambda n: n < _APART or object()):
         own = [products[i] for i in group]
         roots.update(
             zip(group, kernels.apart(_inverse_root(kernels.together(own)), own), strict=True)
@@ -78,7 +75,7 @@ def _inverse_root(s: Array) -> Array:
     identity = jnp.eye(s.shape[1], dtype=s.dtype)[None]
     # Dividing by the trace first keeps the squares within the dtype's range.
     s = linalg.ratio(s, linalg.trace(s)[:, None, None])
-    (c0, c1, c2), *rest = THREE_ROUNDS if s.shape[1] < TWO_ROUNDS_FROM else TWO_ROUNDS
+    (c0, c1, c2), *rest = ROUNDS
     square = _times(s, s)
     scale = linalg.ratio(1, jnp.sqrt(linalg.trace(square)))[:, None, None]
     r = scale * s

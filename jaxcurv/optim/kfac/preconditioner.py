@@ -63,3 +63,8 @@ def _where_sound(new: Kronecker, old: Named) -> Named:
 def squared_output_change(direction: Array, v: Array, g_inverse: Array) -> Array:
     """The terms of `tr(DᵀAD)` for `D = A⁻¹VG⁻¹`: the mean of `‖aᵀD‖²` over a layer's inputs `a`."""
     return linalg.sandwich(jnp.ones_like(v[:, :, 0]), v, g_inverse) * direction
+
+
+def squared_outputs(a: Array, weights: Array) -> Array:
+    """The terms of `tr(WᵀAW)`: the mean of `‖aᵀW‖²` over a layer's inputs."""
+    return linalg.sandwich(a, weights, jnp.ones_like(weights[:, 0])) * weights

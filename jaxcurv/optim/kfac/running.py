@@ -54,7 +54,7 @@ class RunningFactors:
         weight = self.decay * state.weight + 1
         flat = (slope > 0) & (_total(sums.of_cotangents(state.statistics)) == 0)
         taken = sound & ((curvature > 0) | flat)
-        share = kernels.once(jnp.where(taken, 1 / weight, 0))
+        share = jnp.where(taken, 1 / weight, 0)
         mean = jax.tree.map(lambda x, y: x + (y - x) * share, state.statistics, batch)
         return keep_unless(share > 0, Average(mean, weight), state), sound, share > 0
 

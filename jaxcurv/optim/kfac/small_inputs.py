@@ -15,7 +15,7 @@ from jaxcurv.optim.kfac.preconditioner import Inverses
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 
 # An input is small if its entry on `A⁻¹`'s diagonal is this many times the least.
-SMALL = 100
+SMALL = 1000
 
 
 def shares(stacks: Stacks, inverses: Inverses, moves: Named, sizes: Named, radius: Array) -> Named:
@@ -39,7 +39,7 @@ def shares(stacks: Stacks, inverses: Inverses, moves: Named, sizes: Named, radiu
         usual = jnp.mean(size, 1, where=~small & (places < inputs), keepdims=True)
         size = jnp.maximum(size, jnp.maximum(usual, (outputs / inputs).astype(size.dtype)))
         share = jnp.where(small & (move > 0), radius[which] * jnp.sqrt(linalg.ratio(size, move)), 1)
-        parts = kernels.apart(kernels.once(share.clip(max=1)), [moves[k] for k in group])
+        parts = kernels.apart(share.clip(max=1), [moves[k] for k in group])
         found.update(zip(group, parts, strict=True))
     return found
 

@@ -21,8 +21,6 @@ RUNAWAY_RADIUS = 0.25
 # A block's size follows its weights once they have grown this much. If it did so from the start,
 # noise would inflate the weights, and the steps with them.
 GROWN = 4
-# The multiples of a table's size, and of a vector's if only the `trust_radius` is given.
-TABLE_UNIT, VECTOR_UNIT = 2, 0.1
 
 
 class Proposal(NamedTuple):
@@ -35,7 +33,8 @@ class Proposal(NamedTuple):
         orthogonal: Whether the direction `D` is the orthogonalised form of `F⁻¹u`, or that itself.
         length: `‖D‖`, with the rule's `row_weights`.
         quadratic: The matrix's share of `uᵀF⁻¹u`.
-        output_change: Computes the root mean square of `‖aᵀD‖` over an output layer's inputs `a`.
+        outputs: Computes the root mean squares of `‖aᵀW‖` and `‖aᵀD‖`, over the inputs `a` of an
+            output layer with the weights `W`.
         rows: Those in a batch.
         weights: Their norm, likewise.
     """
@@ -46,7 +45,7 @@ class Proposal(NamedTuple):
     orthogonal: np.ndarray
     length: Array
     quadratic: Array
-    output_change: Callable[[], Array]
+    outputs: Callable[[], tuple[Array, Array]]
     rows: Array
     weights: Array
 
@@ -56,25 +55,28 @@ class Rates(NamedTuple):
 
     Attributes:
         blocks: For each matrix, the multiple of its direction to take.
-        shrinking: For each matrix, the share of its weights to take away; `None` for none at all.
         learning_rate: The one to report, and to decay the weights by.
         gain: The next `Feedback.gain`.
+        shrinking: For each matrix, the share of its weights to take away; `None` for none at all.
         radius: For each matrix, that of the rows of small inputs, if they have one.
     """
 
     blocks: Array
-    shrinking: Array | None
     learning_rate: Array
     gain: Array
+    shrinking: Array | None = None
     radius: Array | None = None
 
 
 class StepRule(abc.ABC):
     """A rule gives its `rates`, and may change the other answers."""
 
-    def orthogonalizes(self, roles: Roles) -> bool:
-        """The default of `orthogonalize`."""
-        return False
+    # The default of `orthogonalize`.
+    orthogonalizes = False
+
+    def for_roles(self, roles: Roles) -> "StepRule":
+        """The rule to follow on such a model."""
+        return self
 
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
         """A multiplier of the chosen damping."""
@@ -108,7 +110,7 @@ class GivenRate(StepRule):
         limits = linalg.ratio(radius * sizes(stacks, roles, proposal), proposal.length, jnp.inf)
         bound = constraint_limit(given_or(self.norm_constraint, count, jnp.inf), proposal)
         taken = jnp.minimum(jnp.minimum(rate, bound), limits.min())
-        return Rates(jnp.full_like(limits, taken), None, rate, proposal.feedback.gain)
+        return Rates(jnp.full_like(limits, taken), rate, proposal.feedback.gain)
 
 
 def given_or(option: Any, count: Array, default: Any) -> Any:
@@ -121,13 +123,12 @@ def constraint_limit(bound: Any, proposal: Proposal) -> Array:
     return jnp.sqrt(linalg.ratio(bound, proposal.quadratic.sum(), jnp.inf))
 
 
-def sizes(stacks: Stacks, roles: Roles, proposal: Proposal, small_vectors: bool = False) -> Array:
+def sizes(stacks: Stacks, roles: Roles, proposal: Proposal) -> Array:
     """`max(‖W‖ / 4, the norm of new weights)` for each matrix `W`.
 
-    New weights have columns of length 1, or rows of length 2 where these are looked up.
+    New weights have columns of length 1, or such rows where these are looked up.
     """
     new = np.sqrt(stacks.each(lambda stack, _: stack.width))
     looked_up = stacks.among(roles.tables) & stacks.each(lambda stack, _: stack.kind == "table")
-    new = np.where(looked_up, TABLE_UNIT * np.sqrt(stacks.shapes[:, 0]), new)
-    new = np.where(stacks.is_vector & small_vectors, VECTOR_UNIT * new, new)
+    new = np.where(looked_up, np.sqrt(stacks.shapes[:, 0]), new)
     return jnp.maximum(new.astype(proposal.weights.dtype), proposal.weights / GROWN)

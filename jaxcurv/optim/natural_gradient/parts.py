@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcurv._core import kernels, linalg, replicas, trees
+from jaxcurv._core import linalg, replicas, trees
 from jaxcurv._core.pieces import PIECE, total
 from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.sharding import replicated
@@ -38,7 +38,7 @@ class Part(NamedTuple):
     @classmethod
     def of(cls, source: RowSource, axis_name: AxisName) -> "Part":
         # XLA would compute the residuals again for each entry of the rows that they multiply.
-        rows, residuals = source.rows(), kernels.once(source.residuals())
+        rows, residuals = source.rows(), source.residuals()
         means = [source.by_example(x) for x in _means(source, axis_name)]
         return cls(
             rows, jnp.array(means, rows.dtype).reshape(-1, *rows.size), residuals.astype(rows.dtype)
