@@ -186,6 +186,7 @@ def rates(rule, loss=1.0, rows=4.0, tails=(0, 0), linear=(), scored=False, **giv
         count=jnp.array(100),
         feedback=Feedback(*jnp.array([1.0, loss, 1.0])),
         outputs=lambda: (0 * change, change),
+        terms=given.pop("terms", 1),
         agreement=given.pop("agreement", 0.0),
         orthogonal=np.full(1, given.pop("orthogonal", False)),
         **{k: jnp.full(1, x) for k, x in (numbers | given | {"rows": rows}).items()},
@@ -248,6 +249,8 @@ def test_shrinking_offsets_the_growth_from_a_noisy_step(x64):
     assert 0.5 * moved**2 < found.shrinking <= moved**2
     for case in {"linear": "w"}, {"length": np.inf}, {"rows": 1e6}:
         assert rates(chosen(), **case).shrinking == 0
+    few, many = (rates(chosen(), rows=1e6, tails=(1, 1), terms=n).shrinking for n in (1, V.size))
+    assert few > many == 0
     assert rates(chosen(0.01)).shrinking is rates(chosen(), scored=True).shrinking is None
 
 

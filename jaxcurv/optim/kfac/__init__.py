@@ -191,7 +191,7 @@ def kfac(
         norm_constraint: A bound `c` that scales a step by `min(1, √(c / (η² uᵀF⁻¹u)))`. By default
             it is a share of the first loss. With a `learning_rate` there is none by default.
         weight_decay: Each step also takes `state.learning_rate · weight_decay · params` away.
-        mask: The parameters that decay, as in `optax.adamw`. On small batches, and with no
+        mask: The parameters that decay, as in `optax.adamw`. Where steps are noisy, and with no
             `learning_rate` or `trust_radius`, the inner matrices among them also shrink a little,
             to offset the growth that noisy steps cause. `mask=False` turns both off.
         frozen: The parameters that get no update, no state and no curvature: a tree of booleans, a

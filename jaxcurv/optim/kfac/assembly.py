@@ -298,6 +298,7 @@ class Descent:
             count=count,
             feedback=state.feedback,
             agreement=self.momentum.agreement(count, quadratic.sum(), overlap.sum()),
+            terms=terms,
             orthogonal=evened,
             length=norms(moves),
             quadratic=quadratic,

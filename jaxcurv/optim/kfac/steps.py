@@ -30,6 +30,7 @@ class Proposal(NamedTuple):
         count: The steps taken.
         feedback: What earlier steps have shown.
         agreement: Of successive gradients: 1 if they are equal, and 0 if they are independent.
+        terms: The losses in a batch, over all replicas.
         orthogonal: Whether the direction `D` is the orthogonalised form of `F⁻¹u`, or that itself.
         length: `‖D‖`, with the rule's `row_weights`.
         quadratic: The matrix's share of `uᵀF⁻¹u`.
@@ -42,6 +43,7 @@ class Proposal(NamedTuple):
     count: Array  # type: ignore[assignment]
     feedback: Feedback
     agreement: Array
+    terms: int
     orthogonal: np.ndarray
     length: Array
     quadratic: Array
