@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +44,13 @@ def invert(
     inverses = {i: linalg.ratio(1, x) for i, x in enumerate(factors) if x.ndim == 2}
     numbers = [i for i, x in enumerate(factors) if x.ndim == 3]
     first = 0
-    for group in kernels.groups([factors[i] for i in numbers], 3, _SLACK, lambda n: n < WIDE):
+    # On one device, wide factors gain nothing from a batch, and would all wait for any one's drift.
+    alone = replicas.replica_count(axis_name) == 1 and not any(map(free_mesh, factors))
+
+    def kind(width: int) -> Hashable:
+        return object() if alone and width >= WIDE else width < WIDE
+
+    for group in kernels.groups([factors[i] for i in numbers], 3, _SLACK, kind):
         members = [numbers[i] for i in group]
         batch = _batch([factors[i] for i in members])
         renew = functools.partial(_share, batch, first, axis_name)
@@ -55,8 +62,7 @@ def invert(
         ):
             batch = renew()
         else:
-            kept = _batch([old[i] for i in members])
-            batch = lax.cond(_drift(batch, kept) < DRIFT, lambda x=kept: x, renew)
+            batch = _unless_fresh(batch, _batch([old[i] for i in members]), renew)
         inverses.update(
             zip(members, kernels.apart(batch, [factors[i] for i in members]), strict=True)
         )
@@ -77,14 +83,20 @@ def _batch(stacks: list[Array]) -> Array:
     return linalg.add(batch, filling.astype(batch.dtype)) if np.ptp(widths) else batch
 
 
+def _unless_fresh(matrices: Array, inverses: Array, renew: Callable[[], Array]) -> Array:
+    """Each of the old `inverses` that still fits its matrix, and else the one from `renew()`."""
+    fresh = _drift(matrices, inverses)[:, None, None] < DRIFT
+    return lax.cond(fresh.all(), lambda: inverses, lambda: jnp.where(fresh, inverses, renew()))
+
+
 def _drift(matrices: Array, inverses: Array) -> Array:
-    """How far the worst product's eigenvalues are from 1: a root mean square, from probes."""
+    """How far each product's eigenvalues are from 1: a root mean square, from probes."""
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (1, matrices.shape[1], 4))
     probes = jnp.zeros_like(matrices[:, :, :4]) + signs.astype(matrices.dtype)
     times = functools.partial(linalg.einsum, "sij,sjk->sik")
     left = times(inverses, times(matrices, probes)) - probes
     right = times(matrices, times(inverses, probes)) - probes
-    return jnp.sqrt(abs(jnp.mean(left * right, (1, 2)))).max()
+    return jnp.sqrt(abs(jnp.mean(left * right, (1, 2))))
 
 
 def _workers(matrices: int, count: int) -> tuple[int, int]:

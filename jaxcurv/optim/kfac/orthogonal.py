@@ -26,10 +26,6 @@ _SLACK = 48**3
 _times = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
-def _trace_of_product(x: Array, y: Array) -> Array:
-    return jnp.sum(x * y.mT, (1, 2), keepdims=True)
-
-
 def applies(a: Array, g: Array) -> bool:
     """Whether matrices with these factors have a spectrum to even out, at a bearable cost.
 
@@ -75,15 +71,16 @@ def _inverse_root(s: Array) -> Array:
     identity = jnp.eye(s.shape[1], dtype=s.dtype)[None]
     # Dividing by the trace first keeps the squares within the dtype's range.
     s = linalg.ratio(s, linalg.trace(s)[:, None, None])
-    (c0, c1, c2), *rest = ROUNDS
+    (a0, a1, a2), (b0, b1, b2) = ROUNDS
     square = _times(s, s)
     scale = linalg.ratio(1, jnp.sqrt(linalg.trace(square)))[:, None, None]
-    r = scale * s
-    q = p = c0 * identity + c1 * r + c2 * scale**2 * square
-    for c0, c1, c2 in rest:
-        r = _times(_times(p, r), p)
-        p = c0 * identity + c1 * r + c2 * _times(r, r)
-        q = _times(q, p)
-    total = _trace_of_product(_times(p, r), p)
-    sound = (total > 0) & (total < 2 * s.shape[1]) & (_trace_of_product(s, q) > 0)
-    return jnp.where(sound, q * jnp.sqrt(linalg.ratio(scale, total)), identity)
+    first = a0 * identity + a1 * scale * s + a2 * scale**2 * square
+    half = scale * _times(first, s)
+    r = _times(half, first)
+    second = b0 * identity + b1 * r + b2 * _times(r, r)
+    # All of these commute, so up to `scale` they are `tr(SQ²)` and `tr(SQ)`.
+    total, descent = (
+        jnp.sum(x * second.mT, (1, 2), keepdims=True) for x in (_times(second, r), half)
+    )
+    sound = (total > 0) & (total < 2 * s.shape[1]) & (descent > 0)
+    return jnp.where(sound, _times(first, second) * jnp.sqrt(linalg.ratio(scale, total)), identity)
