@@ -124,14 +124,23 @@ def losses(shape, optimizer, rate, params, x, ys, weights, decay, falls):
 
 
 def check(seed):
-    """Whether `kfac` blew up where Adam did not, and whether it ended at over twice Adam's loss."""
+    """What `kfac` did wrong, beside the best of Adam's rates.
+
+    A log rate of unscaled features has a loss that differs by powers of ten between batches. Where
+    only that makes a loss high, since the starting weights have it too, the run "starts high".
+    """
     shape, odd, arrays = draw(seed)
     own = np.array(losses(shape, "scheduled" if "schedule" in odd else "plain", 0.0, *arrays))
-    adams = np.array([losses(shape, "adam", rate, *arrays) for rate in RATES])
-    own, adams = (np.nan_to_num(x, nan=np.inf, posinf=np.inf) for x in (own, adams))
-    ends = adams[:, -100:].mean(1)
-    peak = max(own[0], adams[ends.argmin()].max())
-    return {"blows up": own.max() > 10 * peak, "ends high": own[-100:].mean() > 2 * ends.min()}
+    adams = np.array([losses(shape, "adam", rate, *arrays) for rate in (0.0, *RATES)])
+    own, (start, *adams) = (np.nan_to_num(x, nan=np.inf, posinf=np.inf) for x in (own, adams))
+    best = min(adams, key=lambda x: x[-100:].mean())
+    high = own > 10 * max(own[0], best.max())
+    blown = (high & (own > 2 * start)).any()
+    return {
+        "blows up": blown,
+        "starts high": high.any() and not blown,
+        "ends high": own[-100:].mean() > 2 * best[-100:].mean(),
+    }
 
 
 def main(count=1000, start=0):

@@ -25,7 +25,7 @@ from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.running import RunningFactors
 from jaxcurv.optim.kfac.stacks import Stacks
 from jaxcurv.optim.kfac.steps import GivenRate, Proposal
-from jaxcurv.optim.kfac.tails import Tails
+from jaxcurv.optim.kfac.tails import Tails, even_odds
 from tests.dense_answers import assert_close, normal
 
 A, G = (x @ x.mT for x in (normal(1, 3, 5), normal(1, 2, 5)))
@@ -105,6 +105,10 @@ def test_a_wide_inverse_is_kept_until_its_matrix_has_drifted():
     renew = jax.jit(lambda scale: invert([scale * old], None, [old])[0])
     np.testing.assert_array_equal(renew(1.1), old)
     np.testing.assert_allclose(renew(2.0), old / 2, rtol=1e-6)
+    # Each matrix decides for itself, in a stack as beside one.
+    both = np.concatenate([old, old])
+    stack, alone = invert([both * np.float32([[[1.1]], [[2]]]), 1.1 * old], None, [both, old])
+    np.testing.assert_allclose([*stack, *alone], [*old, *old / 2, *old], rtol=1e-6)
 
 
 def test_factors_that_are_padded_to_one_size_have_their_own_inverses(x64):
@@ -266,10 +270,7 @@ def test_the_damping_falls_with_a_squared_error_and_outlasts_a_cross_entropys_cu
     assert np.isfinite(scale(0, 1))
 
 
-def test_the_first_loss_of_cross_entropies_counts_as_that_of_even_odds_at_most():
-    def ceiling(loss_fn):
-        return chosen().loss_ceiling(Options(loss_fn).plan(np.ones((4, 5), "f"), ()).model, None)
-
+def test_even_odds_are_the_cross_entropies_at_outputs_of_zero():
     def softmax(z):
         return 3 * losses.softmax_cross_entropy_with_integer_labels(z, np.zeros(4, int)).mean()
 
@@ -277,8 +278,17 @@ def test_the_first_loss_of_cross_entropies_counts_as_that_of_even_odds_at_most()
         return softmax(z) + losses.sigmoid_binary_cross_entropy(z, np.ones((4, 5), "f")).sum()
 
     for loss_fn in softmax, both:
-        assert_close(ceiling(loss_fn), loss_fn(jnp.zeros((4, 5))), 1e-6)
-    assert ceiling(lambda z: softmax(z) + losses.l2_loss(z).sum()) == np.inf
+        model = Options(loss_fn).plan(np.ones((4, 5), "f"), ()).model
+        assert_close(even_odds(model, None), loss_fn(jnp.zeros((4, 5))), 1e-6)
+
+
+def test_a_first_loss_counts_as_even_odds_at_most_as_far_as_it_saturates(x64):
+    def scale(loss, saturating):
+        roles = Roles(frozenset(), frozenset(), 1, False, Tails(saturating, saturating))
+        return chosen().loss_scale(jnp.array(loss), roles, jnp.array(2.0))
+
+    assert_close([scale(200.0, share) for share in (0, 0.5, 1)], [200, 20, 2])
+    assert scale(0.5, 1) == 0.5 and scale(0.0, 0) == 0
 
 
 def test_only_the_rows_of_very_small_inputs_count_less_in_the_chosen_radius():

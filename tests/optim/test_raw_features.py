@@ -138,6 +138,35 @@ def test_targets_in_other_units_take_the_same_path():
     np.testing.assert_allclose(*found, atol=0.05 * found[0][0])
 
 
+@pytest.mark.parametrize(
+    ("change", "taken"), [("none", False), ("wakes", True), ("outlier", False)]
+)
+def test_a_batch_enters_the_factors_out_of_turn_only_if_a_quiet_input_wakes(change, taken):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(60, 32, 4)) * [1, 1, 1, 1e-4], rng.normal(size=(60, 32))
+    x[-1, 0, 3] += change == "wakes"
+    x[-1] *= 1e3 if change == "outlier" else 1
+
+    def loss(w, x, y):
+        return optax.l2_loss(x @ w, y).mean()
+
+    tx, w = jaxcurv.kfac(loss, (x[0], y[0])), jnp.zeros(4)
+
+    def step(carry, batch):
+        carry, _ = stepper(tx, loss)(carry, batch)
+        return carry, carry[1].curvature.weight
+
+    weights = jax.lax.scan(step, (w, tx.init(w)), (x, y))[1]
+    assert (weights[-1] > weights[-2]) == taken
+
+
+@pytest.mark.slow_after(0)
+@pytest.mark.parametrize("seed", [818, 1008, 1188, 1428])
+def test_rare_inputs_in_batches_of_one_do_not_blow_up(seed):
+    outcome = tasks.check(seed)
+    assert not outcome["blows up"] and not outcome["starts high"]
+
+
 @pytest.mark.slow
 def test_generated_tasks_never_blow_up():
     outcomes = [tasks.check(seed) for seed in range(0, 200, len(tasks.SHAPES))]

@@ -31,6 +31,7 @@ from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.sources import Call, Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 from jaxcurv.optim.kfac.steps import Proposal, StepRule, given_or
+from jaxcurv.optim.kfac.tails import even_odds
 
 
 @shown
@@ -87,6 +88,12 @@ def _advanced(state: Any, curvature: Curvature, good: Array) -> Any:
 
 def _by_parameter(stacks: Stacks, stacked: Named, like: Named) -> Named:
     return replicated(stacks.scatter, like)(stacked)
+
+
+def _orthogonalizable(stacks: Stacks, roles: Roles, inverses: Inverses) -> np.ndarray:
+    """Which matrices gain by being orthogonalised. Tables and output layers do not."""
+    able = stacks.each(lambda stack, _: orthogonal.applies(**inverses[stack.members[0].name]))
+    return able & ~stacks.among(roles.linear | roles.tables)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,6 +215,7 @@ class Descent:
         inputs.check_state(old.momentum, grads)
         plan = source.plan or self.scaling.plan(params, grads)
         roles = Roles.of(plan, source.plan is not None, source.axis_name)
+        refresher = self.scaling.refresher
         damping_scale = self.rule.damping_scale(roles, old.feedback)
         shards = Shards.of(list(grads.values()))
         masked = set(selection("mask", self.mask, params)) & grads.keys()
@@ -234,13 +242,14 @@ class Descent:
             # A gradient or a loss that leaps shows that the data or the curvature have changed.
             before = old.feedback.recent_loss
             leaps |= (measured[1].recent_loss > DECADE * before) & (before > 0)
-            hurried = self.scaling.refresher.hurried(state.curvature, good & leaps, state.count)
-            state = state._replace(curvature=hurried)
-            return stacked, rate, good, state
+            hurried = refresher.hurried(state.curvature, good & leaps, state.count)
+            return stacked, rate, good, state._replace(curvature=hurried)
 
         now = Occasion(old.count, old.key, grads, roles.tables, damping_scale)
-        refresher = self.scaling.refresher
-        stacked, rate, good, state = refresher.update(old.curvature, source, now, advance)
+        wakes = replicated(functools.partial(small_inputs.woken, source.stacks))
+        woken = wakes(old.curvature.inverses, grads, old.momentum)
+        curvature = refresher.hurried(old.curvature, woken, old.count)
+        stacked, rate, good, state = refresher.update(curvature, source, now, advance)
         steps = _by_parameter(source.stacks, stacked, grads)
         shrink = jnp.where(good, rate * checks.at_step(self.weight_decay, old.count), 0)
         # The compiler may not drop a product with zero.
@@ -264,11 +273,12 @@ class Descent:
     ) -> tuple[Named, Array, Array, Array, Array]:
         """The stacked step, its learning rate, the next gain, whether the step counts, and whether
         the gradient has leapt."""
-        count, inverses = state.count, state.curvature.inverses
+        count, inverses, rule = state.count, state.curvature.inverses, self.rule.for_roles(roles)
         smoothed = self.momentum.smooth(count, state.momentum, grads)
         u, direction, quadratic = self.scaling.precondition(stacks, inverses, smoothed, shards)
         overlap = stacks.inner(direction, stacks.gather(state.momentum))
-        evened = self._orthogonalized(stacks, roles, inverses)
+        wanted = rule.orthogonalizes if self.orthogonalize is None else self.orthogonalize
+        evened = _orthogonalizable(stacks, roles, inverses) & wanted
         flags, linear = stacks.split(evened), stacks.split(stacks.among(roles.linear))
         names = [name for name in stacks.stacks if flags[name].any()]
         blocks = [(direction[k], u[k], inverses[k]["a"], inverses[k]["g"]) for k in names]
@@ -286,7 +296,7 @@ class Descent:
             return jnp.sqrt(abs(stacks.sums(now))), jnp.sqrt(abs(stacks.sums(change)))
 
         def norms(rows: Named) -> Array:
-            weighed = {k: self.rule.row_weights(inverses[k]["a"]) * x for k, x in rows.items()}
+            weighed = {k: rule.row_weights(inverses[k]["a"]) * x for k, x in rows.items()}
             return jnp.sqrt(stacks.sums(weighed))
 
         moves, sizes = (
@@ -306,10 +316,7 @@ class Descent:
             rows=stacks.rows(state.curvature.statistics, terms),
             weights=norms(sizes),
         )
-        rates, share = (
-            self.rule.for_roles(roles).rates(stacks, roles, proposal),
-            given_or(self.schedule, count, 1),
-        )
+        rates, share = rule.rates(stacks, roles, proposal), given_or(self.schedule, count, 1)
         good = finite & jnp.isfinite(quadratic.sum())
 
         def times(numbers: Array, matrices: Named) -> Named:
@@ -329,13 +336,6 @@ class Descent:
         leaps = DECADE * abs(overlap.sum()) < quadratic.sum()
         return steps, jnp.asarray(share * rates.learning_rate), rates.gain, good, leaps
 
-    def _orthogonalized(self, stacks: Stacks, roles: Roles, inverses: Inverses) -> np.ndarray:
-        """Which matrices to orthogonalise. Tables and output layers gain nothing by it."""
-        given = self.orthogonalize
-        wanted = self.rule.for_roles(roles).orthogonalizes if given is None else given
-        able = stacks.each(lambda stack, _: orthogonal.applies(**inverses[stack.members[0].name]))
-        return able & ~stacks.among(roles.linear | roles.tables) & wanted
-
     def _measure(
         self, source: Source, roles: Roles, state: KfacState, grads: Named, stacked: Named
     ) -> tuple[Array, Feedback]:
@@ -353,5 +353,6 @@ class Descent:
             losses = source.loss(_by_parameter(source.stacks, stacked, grads))
             loss, after = losses.astype(predicted.dtype)
             ratio = (loss - after) / abs(predicted)
-        feedback = state.feedback.after_loss(loss, ratio, self.rule.loss_ceiling(model, axis_name))
+        scale = self.rule.loss_scale(abs(loss), roles, even_odds(model, axis_name))
+        feedback = state.feedback.after_loss(loss, ratio, scale)
         return keep_unless(jnp.isfinite(ratio), (ratio, feedback), old)

@@ -15,8 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcurv._core import checks, linalg, replicas
-from jaxcurv._tracing.model import Model
+from jaxcurv._core import checks, linalg
 from jaxcurv.optim.kfac import steps
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import STEADY, Feedback
@@ -25,13 +24,13 @@ from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.small_inputs import SMALL
 from jaxcurv.optim.kfac.stacks import Stacks
 from jaxcurv.optim.kfac.steps import Proposal, Rates, given_or
-from jaxcurv.optim.kfac.tails import even_odds
 
 # An orthogonalised step may be this many times Newton's. Little of it lies along the leading
 # singular directions, which are where Kronecker factors understate the curvature. So may a score
 # function's step, since its Fisher matrix is only a metric, and no Hessian.
 OVERSTEP = 4
-# The norm constraint `c`, as a share of the loss at the start. It never exceeds the recent loss.
+# The norm constraint `c`, as a share of the loss at the start. It never exceeds the recent loss,
+# or `√(rows / ENOUGH_ROWS)` of that in a smaller batch.
 LOSS_SHARE = 0.016
 # The radius is `RADIUS · √(min(rows / ENOUGH_ROWS, 1) / layers)`. A batch has `1/√rows` of one
 # row's noise, and the layers' changes to the outputs add up as independent ones do.
@@ -64,8 +63,9 @@ class ChosenRate(steps.StepRule):
         """
         return feedback.remaining ** (1 - 2 * roles.tails.saturating)
 
-    def loss_ceiling(self, model: Model, axis_name: replicas.AxisName) -> Array | float:
-        return even_odds(model, axis_name)
+    def loss_scale(self, loss: Array, roles: Roles, even_odds: Array) -> Array:
+        """Unscaled features start far above even odds, and the fall to there is no sign of a fit."""
+        return loss * jnp.minimum(linalg.ratio(even_odds, loss), 1) ** roles.tails.saturating
 
     def row_weights(self, inverse: Array) -> Array | float:
         """An input in small units needs large weights, which must not use up the radius."""
@@ -83,7 +83,8 @@ class ChosenRate(steps.StepRule):
         most, share = 1 / (newton * decline), given_or(self.schedule, count, 1)
         gain = feedback.next_gain(proposal.agreement, share, most)
         stride = gain * decline
-        chosen = jnp.minimum(LOSS_SHARE * feedback.scale, feedback.recent_loss)
+        left = feedback.recent_loss * jnp.sqrt(_fullness(proposal).max())
+        chosen = jnp.minimum(LOSS_SHARE * feedback.scale, left)
         chosen = jnp.where(chosen > 0, chosen, jnp.inf)
         bound = given_or(self.norm_constraint, count, chosen * stride**2)
         constrained = steps.constraint_limit(bound, proposal)

@@ -145,14 +145,15 @@ def _by_input(
         return squares - linalg.ratio(means**2, ones)
 
     variances, earlier, bias = about_bias(*now), about_bias(*before), last & (squares > 0)
-    # Below its rounding error a variance may be a constant's, unless all inputs are like that. In
-    # a single row they always are.
+    # Below its rounding error a variance may be a constant's, unless all inputs are like that.
     rounding = linalg.ROUNDING * jnp.finfo(squares.dtype).eps * squares
     # A constant's may pass that by chance, which is costly only if the input is small too.
     faint = DECADE * squares < squares.sum(1, keepdims=True) / widths
     resolved = variances > jnp.where(faint, DECADE**2, 1) * rounding
     steady = resolved & (abs(variances - earlier) * weight < earlier / 2)
     steady |= ~resolved.any(1, keepdims=True) & ~bias & (squares > 0) & (rows > 1)
+    # A few rows agree by chance.
+    steady &= weight * rows > DECADE / 2
     variances = jnp.maximum(variances, rounding)
     logs = jnp.log(jnp.where(steady, variances, 1))
     # The bias must be free to undo what a step does to the inputs' means.

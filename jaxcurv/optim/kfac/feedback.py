@@ -52,9 +52,9 @@ class Feedback(NamedTuple):
         steady = jnp.minimum(self.gain * jnp.exp((share * s - STEADY) / 2), most)
         return jnp.maximum(usual, steady).astype(self.gain.dtype)
 
-    def after_loss(self, loss: Array, ratio: Array, ceiling: Array | float) -> "Feedback":
-        """Takes in a batch's loss, its step's reduction ratio, and a bound on `first_loss`."""
-        scale = jnp.minimum(abs(loss), ceiling).astype(self.first_loss.dtype)
+    def after_loss(self, loss: Array, ratio: Array, scale: Array) -> "Feedback":
+        """Takes in a batch's loss, its step's reduction ratio, and its `scale` as a first loss."""
+        scale = scale.astype(self.first_loss.dtype)
         # The targets may grow, and a loss that can be negative may start near zero. One batch may
         # be odd, so a rise counts once two measurements show it.
         first = jnp.maximum(self.first_loss, jnp.minimum(scale, self.recent_loss))

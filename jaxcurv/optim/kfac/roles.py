@@ -6,7 +6,7 @@ import math
 from jaxcurv._core import replicas
 from jaxcurv._layers.plan import Plan
 from jaxcurv._tracing import axes
-from jaxcurv._tracing.graph import Node, lengths, needed
+from jaxcurv._tracing.graph import Node, before, lengths, needed
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac.tails import Tails, shares
 
@@ -60,9 +60,7 @@ def _linear(model: Model) -> frozenset[str]:
     params = set(model.params.values())
 
     def is_weight(node: Node) -> bool:
-        while node.op is not None and node.op.name in _REARRANGING:
-            node = node.op.inputs[0]
-        return node in params
+        return before(node, *_REARRANGING) in params
 
     pending, reached, others = [mark.emit.inputs[0] for mark in model.marks], set(), []
     while pending:

@@ -3,7 +3,7 @@
 Such an input may be in small units, and need large weights. Or it may be quiet for now, and later
 as large as any other. Then weights that had fitted its jitter would ruin the outputs, and a step by
 the old factors would overshoot. So its weights move in proportion to their size: a steady gradient
-grows them geometrically, and noise hardly does.
+grows them geometrically, and noise hardly does. And the batch in which it wakes enters the factors.
 """
 
 import jax.numpy as jnp
@@ -11,11 +11,34 @@ import numpy as np
 from jax import Array
 
 from jaxcurv._core import kernels, linalg
+from jaxcurv._matrices.blocks import Kronecker
+from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.preconditioner import Inverses
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 
 # An input is small if its entry on `A⁻¹`'s diagonal is this many times the least.
-SMALL = 1000
+SMALL = 100
+# An input shows in every column of a gradient, so these few are enough to look at.
+_COLUMNS = 8
+
+
+def woken(stacks: Stacks, inverses: Inverses, grads: Named, momentum: Named) -> Array:
+    """Whether the gradient has moved to rows that the factors take for quiet.
+
+    The test is the mean of `F⁻¹`'s diagonal, weighted by a vector's squares. It must be ten times as
+    large for the gradient as for the momentum, so a batch that is merely large does not pass.
+    """
+    names = [k for k in stacks.stacks if inverses[k]["a"].ndim == 3]
+    if not names:
+        return jnp.zeros((), bool)
+
+    def flat(stacked: Named) -> Array:
+        return jnp.concatenate([stacked[k][:, :, :_COLUMNS].ravel() for k in names])
+
+    diagonal = flat({k: Kronecker(**inverses[k]).entries() for k in names})
+    squares = jnp.stack([flat(stacks.gather(x)) for x in (grads, momentum)]) ** 2
+    now, usual = jnp.sum(squares * diagonal[None], 1) / squares.sum(1)
+    return jnp.isfinite(now) & (now > DECADE * usual)
 
 
 def shares(stacks: Stacks, inverses: Inverses, moves: Named, sizes: Named, radius: Array) -> Named:

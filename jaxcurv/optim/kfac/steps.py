@@ -10,8 +10,6 @@ import numpy as np
 from jax import Array
 
 from jaxcurv._core import checks, linalg
-from jaxcurv._core.replicas import AxisName
-from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac.feedback import Feedback
 from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.stacks import Stacks
@@ -84,9 +82,9 @@ class StepRule(abc.ABC):
         """A multiplier of the chosen damping."""
         return feedback.remaining
 
-    def loss_ceiling(self, model: Model, axis_name: AxisName) -> Array | float:
-        """The most that counts as the first loss."""
-        return np.inf
+    def loss_scale(self, loss: Array, roles: Roles, even_odds: Array) -> Array:
+        """What a loss of this size counts for as the first one."""
+        return loss
 
     def row_weights(self, inverse: Array) -> Array | float:
         """How much each row of a stack counts in the trust region, given the damped `A⁻¹`."""

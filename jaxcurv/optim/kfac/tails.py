@@ -36,13 +36,8 @@ def shares(model: Model, weighed: bool, axis_name: replicas.AxisName) -> Tails:
     return Tails(*linalg.ratio(jnp.sum(sums[:, None] * jnp.array(each), 0), sums.sum()))
 
 
-def even_odds(model: Model, axis_name: replicas.AxisName) -> Array | float:
-    """`Σ w log(classes)` if all losses saturate, and else infinity.
-
-    Unscaled features start far above it, and the fall from there is no sign of a fit.
-    """
-    if not all(_of_mark(mark).saturating for mark in model.marks):
-        return math.inf
+def even_odds(model: Model, axis_name: replicas.AxisName) -> Array:
+    """`Σ w log(classes)`: what the losses would be at outputs of zero, were they cross-entropies."""
     classes = (x.emit.inputs[0].size / max(x.op.outputs[0].size, 1) for x in model.marks)
     pairs = zip(classes, model.weights(axis_name), strict=True)
     return replicas.pmean(sum(math.log(max(n, 2)) * abs(w).sum() for n, w in pairs), axis_name)
