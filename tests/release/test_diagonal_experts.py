@@ -3,6 +3,7 @@
 import pickle
 
 import chex
+import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
@@ -13,11 +14,15 @@ STORED = pickle.loads((FOLDER / "kfac.pickle").read_bytes())
 OLD = jaxcurv.kfac(loss_fn, ARGS, experts=False, fallback="diagonal")
 
 
-def test_it_opens_whole_with_the_old_options():
+def test_it_opens_whole_with_the_old_options(tmp_path):
     outline = PARAMS, OLD.init(PARAMS)
     restored = serialization.from_bytes(outline, (FOLDER / "kfac.msgpack").read_bytes())
     chex.assert_trees_all_equal(restored, STORED)
     chex.assert_trees_all_equal_shapes_and_dtypes(outline, STORED)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", STORED)
+        checkpointer.wait_until_finished()
+        chex.assert_trees_all_equal(checkpointer.restore(tmp_path / "run", outline), STORED)
 
 
 @pytest.mark.slow

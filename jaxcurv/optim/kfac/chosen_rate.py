@@ -64,7 +64,7 @@ class ChosenRate(steps.StepRule):
         return feedback.remaining ** (1 - 2 * roles.tails.saturating)
 
     def loss_scale(self, loss: Array, roles: Roles, even_odds: Array) -> Array:
-        """Unscaled features start far above even odds, and the fall to there is no sign of a fit."""
+        """Unscaled features start far above even odds, and that fall is no sign of a fit."""
         return loss * jnp.minimum(linalg.ratio(even_odds, loss), 1) ** roles.tails.saturating
 
     def row_weights(self, inverse: Array) -> Array | float:

@@ -18,6 +18,9 @@ from jaxcurv._core.shards import free_mesh
 WIDE = 256
 # An inverse that is off by less than this is within the noise of the factors' estimates.
 DRIFT = 0.25
+# From this width on, one device inverts each stack by itself, and so only those that have drifted.
+# Below it, the kernels that a batch saves count for more.
+_APART = 512
 # The work that padding may add to a batch of inversions, which then compiles once.
 _SLACK = 256**3
 
@@ -44,11 +47,10 @@ def invert(
     inverses = {i: linalg.ratio(1, x) for i, x in enumerate(factors) if x.ndim == 2}
     numbers = [i for i, x in enumerate(factors) if x.ndim == 3]
     first = 0
-    # On one device, wide factors gain nothing from a batch, and would all wait for any one's drift.
     alone = replicas.replica_count(axis_name) == 1 and not any(map(free_mesh, factors))
 
     def kind(width: int) -> Hashable:
-        return object() if alone and width >= WIDE else width < WIDE
+        return object() if alone and width >= _APART else width < WIDE
 
     for group in kernels.groups([factors[i] for i in numbers], 3, _SLACK, kind):
         members = [numbers[i] for i in group]

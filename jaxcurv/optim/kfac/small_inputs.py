@@ -25,8 +25,8 @@ _COLUMNS = 8
 def woken(stacks: Stacks, inverses: Inverses, grads: Named, momentum: Named) -> Array:
     """Whether the gradient has moved to rows that the factors take for quiet.
 
-    The test is the mean of `F⁻¹`'s diagonal, weighted by a vector's squares. It must be ten times as
-    large for the gradient as for the momentum, so a batch that is merely large does not pass.
+    The test is the mean of `F⁻¹`'s diagonal, weighted by a vector's squares. It must be ten times
+    as large for the gradient as for the momentum, so a batch that is merely large does not pass.
     """
     names = [k for k in stacks.stacks if inverses[k]["a"].ndim == 3]
     if not names:

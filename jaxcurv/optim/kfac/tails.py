@@ -37,7 +37,7 @@ def shares(model: Model, weighed: bool, axis_name: replicas.AxisName) -> Tails:
 
 
 def even_odds(model: Model, axis_name: replicas.AxisName) -> Array:
-    """`Σ w log(classes)`: what the losses would be at outputs of zero, were they cross-entropies."""
+    """`Σ w log(classes)`: what cross-entropies would be at outputs of zero."""
     classes = (x.emit.inputs[0].size / max(x.op.outputs[0].size, 1) for x in model.marks)
     pairs = zip(classes, model.weights(axis_name), strict=True)
     return replicas.pmean(sum(math.log(max(n, 2)) * abs(w).sum() for n, w in pairs), axis_name)
