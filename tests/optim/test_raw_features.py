@@ -99,6 +99,12 @@ def test_counts_in_the_thousands_never_raise_a_poisson_loss(marked):
     assert found.max() < 2 * found[0] and found[-200:].mean() < 0.6
 
 
+def test_a_gradient_whose_square_overflows_is_followed():
+    x, y = np.tile(np.float32([[25, 0], [0, 25], [25, 25]]), (30, 1, 1)), np.ones((30, 3))
+    found = losses_on(lambda z, y: jnp.exp(z) - y * z, {"w": jnp.ones(2), "b": jnp.zeros(())}, x, y)
+    assert found[0] > 1e21 and found[-1] < found[0] / 10
+
+
 @pytest.mark.slow
 def test_a_cross_entropy_of_no_weight_changes_no_step():
     def mixed(z, y):

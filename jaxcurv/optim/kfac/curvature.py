@@ -187,7 +187,10 @@ def _in_place(new: Curvature, old: Curvature) -> Curvature:
 
 
 def _length(vector: Named) -> Array:
-    return jnp.sqrt(kernels.total(vector.values(), 2))
+    """The length, even where its square is out of range."""
+    size = lax.stop_gradient(kernels.total(vector.values()))
+    unit = jnp.where(size > 0, size, 1)
+    return unit * jnp.sqrt(kernels.total((x / unit for x in vector.values()), 2))
 
 
 def _next(count: Array, period: Any, multiple: int) -> Array:
