@@ -333,8 +333,9 @@ class Descent:
             shrunk = {k: x if k in masked else jnp.zeros_like(x) for k, x in weights.items()}
             steps = jax.tree.map(jnp.add, steps, times(rates.shrinking, stacks.gather(shrunk)))
         steps = {name: jnp.where(good, x, 0) for name, x in steps.items()}
-        # Steps that overshoot make the overlap small too, and need no refresh.
-        leaps = DECADE**2 * abs(overlap.sum()) < quadratic.sum()
+        leaps = DECADE * abs(overlap.sum()) < quadratic.sum()
+        # Steps that go on overshooting make the overlap small too, and would refresh without end.
+        leaps &= ~self.scaling.refresher.is_recent(state.curvature, count)
         return steps, jnp.asarray(share * rates.learning_rate), rates.gain, good, leaps
 
     def _measure(

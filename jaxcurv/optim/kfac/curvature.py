@@ -13,7 +13,7 @@ from jaxcurv._core import checks, kernels, linalg
 from jaxcurv._core.sharding import replicated
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim.inputs import check_state
-from jaxcurv.optim.kfac.damping import Damping, Evidence
+from jaxcurv.optim.kfac.damping import DECADE, Damping, Evidence
 from jaxcurv.optim.kfac.preconditioner import FactorInverses, Inverses
 from jaxcurv.optim.kfac.running import Average, RunningFactors
 from jaxcurv.optim.kfac.sources import Source
@@ -88,6 +88,11 @@ class Refresher:
         # Each leaf has a buffer of its own, so that a step can donate them all.
         damping, *due = (jnp.zeros((), x) for x in (dtype, jnp.int32, jnp.int32))
         return Curvature(*self.running.init(outline, dtype), inverses, damping, *due)
+
+    def is_recent(self, state: Curvature, count: Array) -> Array:
+        """Whether less than a tenth of a chosen period has passed since the last estimate."""
+        period = _next(count, None, self.multiples[0]) - count
+        return state.statistics_due - count > period - period // DECADE
 
     def hurried(self, state: Curvature, stale: Array, count: Array) -> Curvature:
         """`state`, with a refresh due at `count` if it is `stale` and no period is given."""
