@@ -145,7 +145,8 @@ def _by_input(
         return squares - linalg.ratio(means**2, ones)
 
     variances, earlier, bias = about_bias(*now), about_bias(*before), last & (squares > 0)
-    # Below its rounding error a variance may be a constant's, unless all inputs are like that.
+    # Below its rounding error a variance may be a constant's, unless all inputs are like that. In
+    # a single row they always are.
     rounding = linalg.ROUNDING * jnp.finfo(squares.dtype).eps * squares
     # A constant's may pass that by chance, which is costly only if the input is small too.
     faint = DECADE * squares < squares.sum(1, keepdims=True) / widths

@@ -20,7 +20,7 @@ WIDE = 256
 DRIFT = 0.25
 # From this width on, one device inverts each stack by itself, and so only those that have drifted.
 # Below it, the kernels that a batch saves count for more.
-_APART = 512
+_UNBATCHED = 512
 # The work that padding may add to a batch of inversions, which then compiles once.
 _SLACK = 256**3
 
@@ -50,7 +50,7 @@ def invert(
     alone = replicas.replica_count(axis_name) == 1 and not any(map(free_mesh, factors))
 
     def kind(width: int) -> Hashable:
-        return object() if alone and width >= _APART else width < WIDE
+        return object() if alone and width >= _UNBATCHED else width < WIDE
 
     for group in kernels.groups([factors[i] for i in numbers], 3, _SLACK, kind):
         members = [numbers[i] for i in group]
