@@ -156,13 +156,13 @@ def test_factors_cross_replicas_only_when_they_are_refreshed():
 
 
 def test_each_replicas_inversions_fall_as_replicas_grow():
-    factors = [jnp.ones((1, 32, 32))] * 16
+    factors = [jnp.ones((1, 24, 24))] * 16
 
     def operations(count):
         f = functools.partial(invert, axis_name="i")
         mapped = jax.shard_map(f, mesh=mesh_of(count), in_specs=P(), out_specs=P())
         text = str(jax.make_jaxpr(mapped)(factors))
-        return sum(map(int, re.findall(r"f32\[(\d+),32,32\]\S* = cholesky", text)))
+        return sum(map(int, re.findall(r"f32\[(\d+),24,24\]\S* = cholesky", text)))
 
     assert [operations(count) for count in (1, 2, 4, 8)] == [16, 8, 4, 2]
 
@@ -171,7 +171,7 @@ def test_factors_of_different_sizes_go_to_different_replicas(monkeypatch):
     def whose(matrices):
         return jnp.zeros_like(matrices) + lax.axis_index("i")
 
-    monkeypatch.setitem(invert.__globals__, "_cholesky_inverse", whose)
+    monkeypatch.setattr("jaxcurv._core.sweeps.inverse", whose)
     factors = [jnp.ones((stack, n, n)) for stack, n in [(1, 2), (2, 5), (1, 3), (1, 5)]]
     found = jax.pmap(lambda _: invert(factors, "i"), "i")(jnp.arange(8))
     assert [x[0, :, 0, 0].tolist() for x in found] == [[4], [0, 1], [3], [2]]

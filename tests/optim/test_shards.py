@@ -88,7 +88,7 @@ def test_each_device_decomposes_its_share(monkeypatch):
     def whose(matrices):
         return matrices * jax.lax.axis_index("x")
 
-    monkeypatch.setattr("jaxcurv.optim.kfac.inverses._cholesky_inverse", whose)
+    monkeypatch.setattr("jaxcurv._core.sweeps.inverse", whose)
     batch = jax.device_put(np.ones((7, 2, 2)), NamedSharding(mesh_of(4, AxisType.Auto), P()))
     (found,) = jax.jit(lambda x: invert([x], None))(batch)
     assert np.asarray(found)[:, 0, 0].tolist() == [0, 0, 1, 1, 2, 2, 3]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaxcurv._core import kernels, linalg, replicas
+from jaxcurv._core import kernels, linalg, replicas, sweeps
 from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.shards import free_mesh
 
@@ -116,7 +116,7 @@ def _share(batch: Array, first: int, axis_name: AxisName) -> Array:
     turn = (replicas.replica_index(axis_name) - first) % count
     padded = jnp.pad(batch, [(0, workers * each - len(batch)), (0, 0), (0, 0)], mode="edge")
     own = lax.dynamic_slice_in_dim(padded, turn * each, each)
-    own = lax.cond(turn < workers, _cholesky_inverse, jnp.zeros_like, own)
+    own = lax.cond(turn < workers, sweeps.inverse, jnp.zeros_like, own)
     zeros = replicas.vary(jnp.zeros_like(padded), axis_name)
     placed = lax.dynamic_update_slice_in_dim(zeros, own, turn * each, 0)
     return lax.psum(placed[: len(batch)], replicas.axis_names(axis_name))
@@ -130,21 +130,10 @@ def _share_over_mesh(batch: Array, first: int) -> Array:
     """
     mesh = free_mesh(batch)
     if mesh is None or len(batch) == 1:
-        return _cholesky_inverse(batch)
+        return sweeps.inverse(batch)
     share = functools.partial(_share, first=first, axis_name=mesh.axis_names)
     share = jax.shard_map(share, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec())
     workers, shape = min(len(batch), mesh.size), batch.shape[1:]
     padded = jnp.pad(batch, [(0, -len(batch) % workers), (0, 0), (0, 0)])
     rounds = padded.reshape(workers, -1, *shape).swapaxes(0, 1)
     return lax.map(share, rounds).swapaxes(0, 1).reshape(-1, *shape)[: len(batch)]
-
-
-def _cholesky_inverse(matrices: Array) -> Array:
-    def inverse(matrix: Array) -> Array:
-        lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        identity = jnp.zeros_like(lower) + jnp.eye(len(lower), dtype=lower.dtype)
-        root = jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
-        # An overflow anywhere reaches every entry.
-        return linalg.einsum("ki,kj->ij", root, root) + 0 * jnp.sum(root**2)
-
-    return linalg.each(inverse, matrices)
