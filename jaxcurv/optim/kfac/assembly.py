@@ -219,14 +219,19 @@ class Descent:
         damping_scale = self.rule.damping_scale(roles, old.feedback)
         shards = Shards.of(list(grads.values()))
         masked = set(selection("mask", self.mask, params)) & grads.keys()
+        stacks = Stacks(source.stacks.layout, source.outline, grads, tables_apart=shards is None)
         # Both branches take the step. Compiled, it is traced once for the two.
         step = jax.jit(
-            divided(functools.partial(self._step, source.stacks, roles, shards, masked), shards)
+            divided(functools.partial(self._step, stacks, roles, shards, masked), shards)
         )
 
         def advance(curvature: Curvature, finite: Array, inverted: Array | None) -> tuple:
+            inverses = stacks.regrouped(curvature.inverses, source.stacks)
             stacked, rate, gain, good, leaps = step(
-                old._replace(curvature=curvature), grads, weights, finite
+                old._replace(curvature=curvature._replace(inverses=inverses)),
+                grads,
+                weights,
+                finite,
             )
             state = _advanced(old, curvature, good)._replace(
                 learning_rate=keep_unless(good, rate, old.learning_rate),
@@ -236,7 +241,14 @@ class Descent:
             measured = state.reduction_ratio, state.feedback
             if source.loss is not None and inverted is not None:
                 # The cost is two forward passes, so it is paid only when the factors are inverted.
-                measure = functools.partial(self._measure, source, roles, state, grads, stacked)
+                measure = functools.partial(
+                    self._measure,
+                    dataclasses.replace(source, stacks=stacks),
+                    roles,
+                    state,
+                    grads,
+                    stacked,
+                )
                 measured = lax.cond(good & inverted, measure, lambda: measured)
             state = state._replace(reduction_ratio=measured[0], feedback=measured[1])
             # A gradient or a loss that leaps shows that the data or the curvature have changed.
@@ -250,7 +262,7 @@ class Descent:
         woken = wakes(old.curvature.inverses, grads, old.momentum)
         curvature = refresher.hurried(old.curvature, woken, old.count)
         stacked, rate, good, state = refresher.update(curvature, source, now, advance)
-        steps = _by_parameter(source.stacks, stacked, grads)
+        steps = _by_parameter(stacks, stacked, grads)
         shrink = jnp.where(good, rate * checks.at_step(self.weight_decay, old.count), 0)
         # The compiler may not drop a product with zero.
         decays = not isinstance(self.weight_decay, int | float) or self.weight_decay != 0

@@ -9,6 +9,7 @@ What is one number for each matrix is kept in one vector over all stacks, and co
 
 import dataclasses
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -26,6 +27,10 @@ from jaxcurv._matrices.regions import Region
 from jaxcurv._matrices.sums import Statistics
 
 Named = dict[str, Array]
+
+# A table's step is a few passes over memory. From this size on, a copy into a stack costs more than
+# the kernels that the stack saves.
+_LARGE_TABLE = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +56,13 @@ class Stack:
 class Stacks:
     """The stacks, each named after its first block, for statistics and parameters like these."""
 
-    def __init__(self, layout: Layout, statistics: Statistics, params: Mapping[str, Array]) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        statistics: Statistics,
+        params: Mapping[str, Array],
+        tables_apart: bool = False,
+    ) -> None:
         self.layout = layout
         self.params = {k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in params.items()}
         groups: dict[tuple, list[Place]] = defaultdict(list)
@@ -60,7 +71,10 @@ class Stacks:
             stored = statistics[block.name]
             kind = "table" if sums.terms(stored)[0].a.ndim == 2 else "matrix"
             shapes = tuple((field, x.shape[1:], x.dtype) for field, x in sorted(stored.items()))
-            groups[kind, block.weight.shape[2], shapes].append(block)
+            alone = (
+                tables_apart and kind == "table" and math.prod(block.weight.shape) >= _LARGE_TABLE
+            )
+            groups[kind, block.weight.shape[2], block.name if alone else shapes].append(block)
             for region in block.regions:
                 self.covered[region.name] += math.prod(region.shape)
         for name, x in params.items():
@@ -129,6 +143,16 @@ class Stacks:
             for block, part in zip(stack.members, jnp.split(stacked[name], ends), strict=True):
                 block.put(leaves, part)
         return leaves
+
+    def regrouped(self, stacked: dict[str, Any], source: "Stacks") -> dict[str, Any]:
+        """Trees of arrays for the stacks of `source`, of which each of these is a part."""
+        found = {}
+        for name, stack in source.stacks.items():
+            start = 0
+            for own in (x.name for x in stack.members if x.name in self.stacks):
+                part = slice(start, start := start + self.stacks[own].size)
+                found[own] = jax.tree.map(operator.itemgetter(part), stacked[name])
+        return found
 
     def factors(self, statistics: Statistics) -> dict[str, Kronecker]:
         """Each stack's factors."""
