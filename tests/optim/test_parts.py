@@ -185,17 +185,16 @@ def test_the_output_change_is_that_of_the_rows_behind_the_factor(x64):
 def rates(rule, loss=1.0, rows=4.0, tails=(0, 0), linear=(), scored=False, **given):
     """A rule's answer for one matrix, at a gain of 1, a momentum of 0.9 and a first loss of 1."""
     numbers = {"length": 1.0, "quadratic": 1e-6, "weights": 0.0}
-    change = jnp.full(1, given.pop("output_change", 1.0))
+    change, terms = jnp.full(1, given.pop("output_change", 1.0)), given.pop("terms", 1)
     proposal = Proposal(
         count=jnp.array(100),
         feedback=Feedback(*jnp.array([1.0, loss, 1.0])),
         outputs=lambda: (0 * change, change),
-        terms=given.pop("terms", 1),
         agreement=given.pop("agreement", 0.0),
         orthogonal=np.full(1, given.pop("orthogonal", False)),
         **{k: jnp.full(1, x) for k, x in (numbers | given | {"rows": rows}).items()},
     )
-    roles = Roles(frozenset(), frozenset(linear), 1, scored, Tails(*tails))
+    roles = Roles(frozenset(), frozenset(linear), terms, scored, Tails(*tails))
     return rule.for_roles(roles).rates(STACKS, roles, proposal)
 
 

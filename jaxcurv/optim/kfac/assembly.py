@@ -214,8 +214,9 @@ class Descent:
         weights = {k: x for k, x in inputs.floats(inputs.required(params)).items() if k in grads}
         inputs.check_state(old.momentum, grads)
         plan = source.plan or self.scaling.plan(params, grads)
-        roles = Roles.of(plan, source.plan is not None, source.axis_name)
-        refresher = self.scaling.refresher
+        roles = Roles.of(plan, source.plan is not None, self.scaling.options.axis_name)
+        part = self.rule.batch_part(replicated(source.stacks.rows)(old.curvature.statistics).max())
+        refresher = self.scaling.refresher.for_part(part)
         damping_scale = self.rule.damping_scale(roles, old.feedback)
         shards = Shards.of(list(grads.values()))
         masked = set(selection("mask", self.mask, params)) & grads.keys()
@@ -251,10 +252,9 @@ class Descent:
                 )
                 measured = lax.cond(good & inverted, measure, lambda: measured)
             state = state._replace(reduction_ratio=measured[0], feedback=measured[1])
-            # A gradient or a loss that leaps shows that the data or the curvature have changed.
-            before = old.feedback.recent_loss
-            leaps |= (measured[1].recent_loss > DECADE * before) & (before > 0)
-            hurried = refresher.hurried(state.curvature, good & leaps, state.count)
+            # Steps that overshoot by fresh factors would otherwise refresh them without end.
+            leaps &= good & ~refresher.is_recent(curvature, old.count)
+            hurried = refresher.hurried(state.curvature, leaps, state.count)
             return stacked, rate, good, state._replace(curvature=hurried)
 
         now = Occasion(old.count, old.key, grads, roles.tables, damping_scale)
@@ -315,17 +315,15 @@ class Descent:
             {name: jnp.sum(x**2, 2) for name, x in matrices.items()}
             for matrices in (direction, current)
         )
-        terms = roles.terms * replicas.replica_count(self.scaling.options.axis_name)
         proposal = Proposal(
             count=count,
             feedback=state.feedback,
             agreement=self.momentum.agreement(count, quadratic.sum(), overlap.sum()),
-            terms=terms,
             orthogonal=evened,
             length=norms(moves),
             quadratic=quadratic,
             outputs=outputs,
-            rows=stacks.rows(state.curvature.statistics, terms),
+            rows=stacks.rows(state.curvature.statistics, roles.terms),
             weights=norms(sizes),
         )
         rates, share = rule.rates(stacks, roles, proposal), given_or(self.schedule, count, 1)
@@ -339,15 +337,15 @@ class Descent:
         if rates.radius is not None:
             biased = stacks.split(stacks.each(lambda _, x: x.bias is not None))
             radius = linalg.ratio(rates.radius, rates.blocks)
-            for k, x in small_inputs.shares(stacks, inverses, moves, sizes, radius).items():
+            part = jnp.asarray(rule.batch_part(proposal.rows))
+            for k, x in small_inputs.shares(stacks, inverses, moves, sizes, radius, part).items():
                 steps[k] = small_inputs.limited(steps[k], x, factors[k].a, biased[k])
         if rates.shrinking is not None:
             shrunk = {k: x if k in masked else jnp.zeros_like(x) for k, x in weights.items()}
             steps = jax.tree.map(jnp.add, steps, times(rates.shrinking, stacks.gather(shrunk)))
         steps = {name: jnp.where(good, x, 0) for name, x in steps.items()}
+        # Steps by stale factors overshoot, and then the gradient outweighs the momentum.
         leaps = DECADE * abs(overlap.sum()) < quadratic.sum()
-        # Steps that go on overshooting make the overlap small too, and would refresh without end.
-        leaps &= ~self.scaling.refresher.is_recent(state.curvature, count)
         return steps, jnp.asarray(share * rates.learning_rate), rates.gain, good, leaps
 
     def _measure(

@@ -35,6 +35,9 @@ LOSS_SHARE = 0.016
 # The radius is `RADIUS · √(min(rows / ENOUGH_ROWS, 1) / layers)`. A batch has `1/√rows` of one
 # row's noise, and the layers' changes to the outputs add up as independent ones do.
 RADIUS, ENOUGH_ROWS = 0.14, 400
+# A batch of fewer rows counts as a part of one. Otherwise the running factors would hold only a
+# few examples, and noise would carry the weights of small inputs far.
+WHOLE_BATCH = 32
 # The radius of the model's outputs, over that of weights.
 OUTPUT_RADIUS = 2
 # With no schedule, the decline is `1 / √(1 + count / DECLINE_STEPS)`, to average out noise.
@@ -54,6 +57,9 @@ class ChosenRate(steps.StepRule):
 
     def for_roles(self, roles: Roles) -> "ChosenRate":
         return ScoredRate(**vars(self)) if roles.scored else self
+
+    def batch_part(self, rows: Array) -> Array:
+        return jnp.minimum(rows / WHOLE_BATCH, 1)
 
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
         """An exact fit has little noise to hold back, so the damping falls with the loss.
@@ -136,7 +142,7 @@ class ChosenRate(steps.StepRule):
         `moved` is each step's length over its matrix's size.
         """
         # A label is noisy even in a large batch, unless there is one for each of the weights.
-        of_labels = roles.tails.saturating * (1 - proposal.terms / stacks.shapes.prod(1))
+        of_labels = roles.tails.saturating * (1 - roles.terms / stacks.shapes.prod(1))
         noise = proposal.feedback.remaining * jnp.maximum(1 - _fullness(proposal), of_labels)
         # A direction whose length overflows has a rate of 0, and their product is NaN.
         spared = stacks.among(roles.linear) | stacks.is_vector | jnp.isnan(moved)

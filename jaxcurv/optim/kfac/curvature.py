@@ -75,7 +75,7 @@ class Refresher:
     preconditioner: FactorInverses
     statistics_period: Any
     inverse_period: Any
-    multiples: tuple[int, int]
+    multiples: tuple[Any, ...]
 
     def __post_init__(self) -> None:
         checks.check("statistics_period", self.statistics_period, checks.PERIOD)
@@ -88,6 +88,12 @@ class Refresher:
         # Each leaf has a buffer of its own, so that a step can donate them all.
         damping, *due = (jnp.zeros((), x) for x in (dtype, jnp.int32, jnp.int32))
         return Curvature(*self.running.init(outline, dtype), inverses, damping, *due)
+
+    def for_part(self, part: Array | float) -> "Refresher":
+        """For batches that count as this `part` of one: more of them, each with less weight."""
+        running = dataclasses.replace(self.running, decay=self.running.decay**part)
+        multiples = tuple(x * part**0.5 for x in self.multiples)
+        return dataclasses.replace(self, running=running, multiples=multiples)
 
     def is_recent(self, state: Curvature, count: Array) -> Array:
         """Whether less than a tenth of a chosen period has passed since the last estimate."""
@@ -198,7 +204,7 @@ def _length(vector: Named) -> Array:
     return unit * jnp.sqrt(kernels.total((x / unit for x in vector.values()), 2))
 
 
-def _next(count: Array, period: Any, multiple: int) -> Array:
+def _next(count: Array, period: Any, multiple: Any) -> Array:
     """When work is due again. Steps shrink as `1/√count`, so periods grow as `√count`."""
     if period is None:
         period = jnp.clip(multiple * jnp.sqrt(count), 1, multiple * MAX_PERIOD)

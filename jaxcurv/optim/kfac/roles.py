@@ -25,7 +25,7 @@ class Roles:
     Attributes:
         tables: The parameters whose rows are looked up.
         linear: Those in which the marked outputs are affine, such as an output layer's.
-        terms: The number of marked losses in this replica's batch, padding included.
+        terms: The number of marked losses in a batch, over all replicas, padding included.
         scored: Whether a marked loss is a score function, whose value says nothing about a step.
         tails: How the losses' curvature changes with their outputs.
     """
@@ -49,7 +49,7 @@ class Roles:
         return cls(
             tables=frozenset(tables),
             linear=_linear(plan.model),
-            terms=terms,
+            terms=terms * replicas.replica_count(axis_name),
             scored=any(mark.loss.scored for mark in plan.model.marks),
             tails=shares(plan.model, weighed, axis_name),
         )

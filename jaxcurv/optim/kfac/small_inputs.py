@@ -16,8 +16,8 @@ from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.preconditioner import Inverses
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 
-# An input is small if its entry on `A⁻¹`'s diagonal is this many times the least.
-SMALL = 100
+# An input is small if its entry on `A⁻¹`'s diagonal, an inverse square, is this many times the least.
+SMALL = DECADE**2
 # An input shows in every column of a gradient, so these few are enough to look at.
 _COLUMNS = 8
 
@@ -41,11 +41,14 @@ def woken(stacks: Stacks, inverses: Inverses, grads: Named, momentum: Named) -> 
     return jnp.isfinite(now) & (now > DECADE * usual)
 
 
-def shares(stacks: Stacks, inverses: Inverses, moves: Named, sizes: Named, radius: Array) -> Named:
+def shares(
+    stacks: Stacks, inverses: Inverses, moves: Named, sizes: Named, radius: Array, part: Array
+) -> Named:
     """The share of each row's step to take, in the stacks whose `A` is no diagonal.
 
     `moves` and `sizes` are the squared lengths of the rows of the direction and of the weights.
-    `radius` is each matrix's bound on their ratio's root.
+    `radius` is each matrix's bound on their ratio's root, and `part` is how much of a whole batch it
+    has. In a small one, noise moves the weights further.
     """
     names = [k for k in moves if inverses[k]["a"].ndim == 3]
     found: Named = {}
@@ -58,9 +61,15 @@ def shares(stacks: Stacks, inverses: Inverses, moves: Named, sizes: Named, radiu
         inputs, outputs = stacks.shapes[which].transpose(2, 0, 1)
         places = np.arange(own.shape[1])[None]
         least = own.min(1, keepdims=True, where=places < inputs, initial=jnp.inf)
-        small = (own > SMALL * least) & (places < inputs - biased[which])
-        usual = jnp.mean(size, 1, where=~small & (places < inputs), keepdims=True)
-        size = jnp.maximum(size, jnp.maximum(usual, (outputs / inputs).astype(size.dtype)))
+        features = places < inputs - biased[which]
+        small = features & (own > SMALL * least)
+        # Weights no larger than the other inputs' do no harm if their input becomes like those.
+        others = features & ~small
+        count = others.sum(1, keepdims=True, dtype=size.dtype)
+        usual = linalg.ratio(size.sum(1, where=others, keepdims=True), count)
+        whole = jnp.where(count > 0, part[which], 1)
+        new = (outputs / inputs).astype(size.dtype) * whole**4
+        size = part[which] * jnp.maximum(size, jnp.maximum(usual, new))
         share = jnp.where(small & (move > 0), radius[which] * jnp.sqrt(linalg.ratio(size, move)), 1)
         parts = kernels.apart(share.clip(max=1), [moves[k] for k in group])
         found.update(zip(group, parts, strict=True))

@@ -28,7 +28,6 @@ class Proposal(NamedTuple):
         count: The steps taken.
         feedback: What earlier steps have shown.
         agreement: Of successive gradients: 1 if they are equal, and 0 if they are independent.
-        terms: The losses in a batch, over all replicas.
         orthogonal: Whether the direction `D` is the orthogonalised form of `F⁻¹u`, or that itself.
         length: `‖D‖`, with the rule's `row_weights`.
         quadratic: The matrix's share of `uᵀF⁻¹u`.
@@ -41,7 +40,6 @@ class Proposal(NamedTuple):
     count: Array  # type: ignore[assignment]
     feedback: Feedback
     agreement: Array
-    terms: int
     orthogonal: np.ndarray
     length: Array
     quadratic: Array
@@ -77,6 +75,10 @@ class StepRule(abc.ABC):
     def for_roles(self, roles: Roles) -> "StepRule":
         """The rule to follow on such a model."""
         return self
+
+    def batch_part(self, rows: Array) -> Array | float:
+        """How much of a whole batch one with these `rows` counts for."""
+        return 1
 
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
         """A multiplier of the chosen damping."""
