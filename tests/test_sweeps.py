@@ -17,7 +17,7 @@ def grams(count, width, rows):
     return x.mT @ x
 
 
-@pytest.mark.parametrize(("count", "width"), [(1, 1), (2, 31), (1, 32), (3, 62), (2, 100)])
+@pytest.mark.parametrize(("count", "width"), [(1, 1), (2, 26), (1, 27), (3, 52), (2, 100)])
 def test_inverses_match_numpy_whatever_the_rows_scales(x64, count, width):
     matrices, scales = grams(count, width, 2 * width), np.logspace(-6, 6, width)
     found = inverse(matrices * np.outer(scales, scales)) * np.outer(scales, scales)

@@ -180,9 +180,9 @@ class Refresher:
         key = jax.random.fold_in(jax.random.wrap_key_data(now.key, impl="threefry2x32"), count)
         old, batch = Average(state.statistics, state.weight), source.estimate(key)
         update = replicated(self.running.update, like=(old, count, count))
-        new, sound, taken = update(old, batch, slope)
+        new, sound, counts = update(old, batch, slope)
         later = _next(count, self.statistics_period, self.multiples[0])
-        due = jnp.where(taken, later, state.statistics_due)
+        due = jnp.where(counts, later, state.statistics_due)
         return state._replace(**new._asdict(), statistics_due=due), sound
 
 

@@ -39,10 +39,11 @@ class RunningFactors:
     def update(
         self, state: Average, batch: Statistics, slope: Array
     ) -> tuple[Average, Array, Array]:
-        """The new average, whether `batch` and its gradient are finite, and whether it was taken.
+        """The new average, whether `batch` and its gradient are finite, and whether it counts.
 
-        `slope` is the gradient's length. A batch without curvature, such as one that is all
-        padding, is left out; unless it has a gradient, and there is no curvature to lose.
+        `slope` is the gradient's length. A batch without curvature leaves the average as it is,
+        unless there is no curvature to lose. It still counts as an estimate if it has a gradient,
+        as Huber's loss has far from its targets. One that is all padding has neither.
         """
         # Inputs are kept as totals over the replicas, so that a run can resume on another number.
         times = replicas.replica_count(self.axis_name)
@@ -56,7 +57,8 @@ class RunningFactors:
         taken = sound & ((curvature > 0) | flat)
         share = jnp.where(taken, 1 / weight, 0)
         mean = jax.tree.map(lambda x, y: x + (y - x) * share, state.statistics, batch)
-        return keep_unless(share > 0, Average(mean, weight), state), sound, share > 0
+        counts = (share > 0) | (sound & (slope > 0))
+        return keep_unless(share > 0, Average(mean, weight), state), sound, counts
 
 
 def _total(statistics: Statistics) -> Array:
