@@ -121,7 +121,11 @@ def diagonal(factor: Array) -> Array:
     """The diagonal of each matrix."""
     if is_blocked(factor):
         return jnp.where(_on_diagonal(factor), factor, 0).sum(2)
-    return jnp.diagonal(factor, 0, 1, 2) if factor.ndim == 3 else factor
+    if factor.ndim == 2:
+        return factor
+    # Unlike a gather, a slice needs no kernel for its indices.
+    n = factor.shape[1]
+    return lax.slice_in_dim(lax.collapse(factor, 1), 0, n * n, n + 1, 1)
 
 
 def trace(factor: Array) -> Array:
@@ -156,15 +160,22 @@ def norm(x: Array, axis: int) -> Array:
 
 def sandwich(left: Array, x: Array, right: Array, transpose: bool = False) -> Array:
     """`L X Rᵀ` for each matrix `X` of the stack, or `Lᵀ X R`."""
+    return on_rows(left, on_columns(x, right, transpose), transpose)
+
+
+def on_rows(left: Array, x: Array, transpose: bool = False) -> Array:
+    """`L X` for each matrix `X` of the stack, or `Lᵀ X`."""
     if left.ndim == 2:
-        x = left[:, :, None] * x
-    elif is_blocked(left):
+        return left[:, :, None] * x
+    if is_blocked(left):
         parts = cut(left, 1, left.shape[2]), cut(x, 1, left.shape[2])
-        x = join(
-            einsum("skji,skjo->skio" if transpose else "skij,skjo->skio", *parts), 1, x.shape[1]
-        )
-    else:
-        x = einsum("sji,sjo->sio" if transpose else "sij,sjo->sio", left, x)
+        y = einsum("skji,skjo->skio" if transpose else "skij,skjo->skio", *parts)
+        return join(y, 1, x.shape[1])
+    return einsum("sji,sjo->sio" if transpose else "sij,sjo->sio", left, x)
+
+
+def on_columns(x: Array, right: Array, transpose: bool = False) -> Array:
+    """`X Rᵀ` for each matrix `X` of the stack, or `X R`."""
     if right.ndim == 2:
         return x * right[:, None]
     if is_blocked(right):

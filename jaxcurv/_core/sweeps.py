@@ -27,8 +27,8 @@ def inverse(matrices: Array) -> Array:
         found = lax.platform_dependent(matrices, cpu=_in_blocks, default=jax.vmap(_at_once))
     else:
         found = linalg.each(_at_once, matrices)
-    # An overflow anywhere reaches every entry.
-    return found + 0 * found.sum((1, 2), keepdims=True)
+    # An overflow anywhere shows on the diagonal, and from there reaches every entry.
+    return found + 0 * linalg.trace(found)[:, None, None]
 
 
 def _inverse_root(matrix: Array) -> Array:

@@ -43,11 +43,19 @@ STACKS = Stacks(Layout((PLACE,), ()), batch(1), {"w": V[0]})
 def test_running_factors_average_the_batches_that_are_finite_and_not_empty(x64):
     part = RunningFactors(decay=0.5)
     state, flags = part.init(batch(1), float), []
-    for scale in 1, np.nan, 0, 4:
-        state, *found = jax.jit(part.update)(state, batch(scale), 1.0)
+    for scale, slope in (1, 1.0), (np.nan, 1.0), (0, 0.0), (0, 1.0), (4, 1.0):
+        state, *found = jax.jit(part.update)(state, batch(scale), slope)
         flags.append(list(map(bool, found)))
-    assert flags == [[True, True], [False, False], [True, False], [True, True]]
+    assert flags == [[True, True], [False, False], [True, False], [True, True], [True, True]]
     assert_close(state.statistics, batch((0.5 * 1 + 4) / 1.5))
+
+
+def test_the_parts_of_a_batch_forget_as_much_as_a_whole_one(x64):
+    running = RunningFactors(decay=0.5)
+    state = running.update(running.init(batch(1), float), batch(1), 1.0)[0]
+    for _ in range(4):
+        state = running.update(state, batch(1e-30), 1.0, 1 / 4)[0]
+    assert_close(state.statistics["w"]["g"] * state.weight, 0.5 * G)
 
 
 def test_weighted_uses_have_the_partial_traces_of_their_sum(x64):
@@ -250,9 +258,9 @@ def test_shrinking_offsets_the_growth_from_a_noisy_step(x64):
     found = rates(chosen(), rows=1.0, length=1e3)
     moved = found.blocks * 1e3 / math.sqrt(2)
     assert 0.5 * moved**2 < found.shrinking <= moved**2
-    for case in {"linear": "w"}, {"length": np.inf}, {"rows": 1e6}:
+    for case in {"linear": "w"}, {"length": np.inf}:
         assert rates(chosen(), **case).shrinking == 0
-    few, many = (rates(chosen(), rows=1e6, tails=(1, 1), terms=n).shrinking for n in (1, V.size))
+    few, many = (rates(chosen(), rows=1e6, terms=n).shrinking for n in (1, V.size))
     assert few > many == 0
     assert rates(chosen(0.01)).shrinking is rates(chosen(), scored=True).shrinking is None
 

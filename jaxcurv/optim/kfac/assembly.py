@@ -215,9 +215,10 @@ class Descent:
         inputs.check_state(old.momentum, grads)
         plan = source.plan or self.scaling.plan(params, grads)
         roles = Roles.of(plan, source.plan is not None, self.scaling.options.axis_name)
-        part = self.rule.batch_part(replicated(source.stacks.rows)(old.curvature.statistics).max())
-        refresher = self.scaling.refresher.for_part(part)
-        damping_scale = self.rule.damping_scale(roles, old.feedback)
+        rows = replicated(source.stacks.rows)(old.curvature.statistics).max()
+        scales = self.rule.damping_scale(roles, old.feedback), self.rule.batch_part(rows)
+        refresher = self.scaling.refresher
+        now = Occasion(old.count, old.key, grads, roles.tables, *scales)
         shards = Shards.of(list(grads.values()))
         masked = set(selection("mask", self.mask, params)) & grads.keys()
         stacks = Stacks(source.stacks.layout, source.outline, grads, tables_apart=shards is None)
@@ -253,11 +254,10 @@ class Descent:
                 measured = lax.cond(good & inverted, measure, lambda: measured)
             state = state._replace(reduction_ratio=measured[0], feedback=measured[1])
             # Steps that overshoot by fresh factors would otherwise refresh them without end.
-            leaps &= good & ~refresher.is_recent(curvature, old.count)
+            leaps &= good & ~refresher.is_recent(curvature, now)
             hurried = refresher.hurried(state.curvature, leaps, state.count)
             return stacked, rate, good, state._replace(curvature=hurried)
 
-        now = Occasion(old.count, old.key, grads, roles.tables, damping_scale)
         wakes = replicated(functools.partial(small_inputs.woken, source.stacks))
         woken = wakes(old.curvature.inverses, grads, old.momentum)
         curvature = refresher.hurried(old.curvature, woken, old.count)

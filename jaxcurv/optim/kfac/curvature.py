@@ -54,6 +54,7 @@ class Occasion(NamedTuple):
         grads: The gradient.
         tables: The parameters whose rows are looked up.
         damping_scale: The step rule's multiplier of a chosen damping.
+        part: How much of a whole batch this one counts for. Chosen periods shrink by its root.
     """
 
     count: Array  # type: ignore[assignment]
@@ -61,6 +62,7 @@ class Occasion(NamedTuple):
     grads: Named
     tables: Collection[str]
     damping_scale: Any = 1.0
+    part: Any = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Refresher:
     preconditioner: FactorInverses
     statistics_period: Any
     inverse_period: Any
-    multiples: tuple[Any, ...]
+    multiples: tuple[int, int]
 
     def __post_init__(self) -> None:
         checks.check("statistics_period", self.statistics_period, checks.PERIOD)
@@ -89,16 +91,10 @@ class Refresher:
         damping, *due = (jnp.zeros((), x) for x in (dtype, jnp.int32, jnp.int32))
         return Curvature(*self.running.init(outline, dtype), inverses, damping, *due)
 
-    def for_part(self, part: Array | float) -> "Refresher":
-        """For batches that count as this `part` of one: more of them, each with less weight."""
-        running = dataclasses.replace(self.running, decay=self.running.decay**part)
-        multiples = tuple(x * part**0.5 for x in self.multiples)
-        return dataclasses.replace(self, running=running, multiples=multiples)
-
-    def is_recent(self, state: Curvature, count: Array) -> Array:
+    def is_recent(self, state: Curvature, now: Occasion) -> Array:
         """Whether less than a tenth of a chosen period has passed since the last estimate."""
-        period = _next(count, None, self.multiples[0]) - count
-        return state.statistics_due - count > period - period // DECADE
+        period = _next(now, None, self.multiples[0]) - now.count
+        return state.statistics_due - now.count > period - period // DECADE
 
     def hurried(self, state: Curvature, stale: Array, count: Array) -> Curvature:
         """`state`, with a refresh due at `count` if it is `stale` and no period is given."""
@@ -129,7 +125,9 @@ class Refresher:
             # This is true, and varies over replicas just as the flag of `_averaged` does.
             return state, state.weight >= 0
 
-        def renew(old: Statistics, state: Curvature, count: Array, known: dict) -> Curvature:
+        def renew(
+            old: Statistics, state: Curvature, count: Array, later: Array, known: dict
+        ) -> Curvature:
             stacks = source.stacks
             factors, rows = stacks.factors(state.statistics), stacks.rows(state.statistics)
             evidence = Evidence(before=stacks.factors(old), rows=rows, tables=now.tables, **known)
@@ -137,7 +135,7 @@ class Refresher:
             return state._replace(
                 inverses=self.preconditioner.refresh(stacks, state.inverses, factors, shifts),
                 damping=damping.astype(state.damping.dtype),
-                inverses_due=_next(count, self.inverse_period, self.multiples[1]),
+                inverses_due=later,
             )
 
         def work(state: Curvature) -> Any:
@@ -157,7 +155,8 @@ class Refresher:
                 "slope": slope,
                 "penalty": source.penalty() if self.damping.given is None else {},
             }
-            operands = state.statistics, new, count, known
+            later = _next(now, self.inverse_period, self.multiples[1])
+            operands = state.statistics, new, count, later, known
             inverted = functools.partial(replicated(renew, like=new), *operands)
             if source.ready:
                 return lax.cond(
@@ -180,8 +179,8 @@ class Refresher:
         key = jax.random.fold_in(jax.random.wrap_key_data(now.key, impl="threefry2x32"), count)
         old, batch = Average(state.statistics, state.weight), source.estimate(key)
         update = replicated(self.running.update, like=(old, count, count))
-        new, sound, counts = update(old, batch, slope)
-        later = _next(count, self.statistics_period, self.multiples[0])
+        new, sound, counts = update(old, batch, slope, now.part)
+        later = _next(now, self.statistics_period, self.multiples[0])
         due = jnp.where(counts, later, state.statistics_due)
         return state._replace(**new._asdict(), statistics_due=due), sound
 
@@ -204,8 +203,8 @@ def _length(vector: Named) -> Array:
     return unit * jnp.sqrt(kernels.total((x / unit for x in vector.values()), 2))
 
 
-def _next(count: Array, period: Any, multiple: Any) -> Array:
+def _next(now: Occasion, period: Any, multiple: int) -> Array:
     """When work is due again. Steps shrink as `1/√count`, so periods grow as `√count`."""
     if period is None:
-        period = jnp.clip(multiple * jnp.sqrt(count), 1, multiple * MAX_PERIOD)
-    return count + jnp.asarray(period).astype(count.dtype)
+        period = jnp.clip(multiple * jnp.sqrt(now.part * now.count), 1, multiple * MAX_PERIOD)
+    return now.count + jnp.asarray(period).astype(now.count.dtype)

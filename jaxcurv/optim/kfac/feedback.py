@@ -78,5 +78,7 @@ def first_gain(inner_matrices: list[Array]) -> Array:
 
 def predicted_change(stacks: Stacks, statistics: Statistics, grads: Named, step: Named) -> Array:
     """`gᵀΔ + ΔᵀFΔ / 2` for the stacked step `Δ`."""
-    bent = {name: x.multiply(step[name]) for name, x in stacks.factors(statistics).items()}
-    return jnp.sum(stacks.inner(step, stacks.gather(grads)) + stacks.inner(step, bent) / 2)
+    factors, slopes = stacks.factors(statistics), stacks.gather(grads)
+    return stacks.inner(
+        step, {k: slopes[k] + x.multiply(step[k]) / 2 for k, x in factors.items()}
+    ).sum()

@@ -48,16 +48,7 @@ class FactorInverses:
 
     def apply(self, state: Inverses, v: Named) -> Named:
         """`F⁻¹v` for the stacked `v`: two matrix products for each stack."""
-        return {k: _on_inputs(state[k]["a"], _on_outputs(x, state[k]["g"])) for k, x in v.items()}
-
-
-def _on_inputs(a: Array, x: Array) -> Array:
-    return linalg.sandwich(a, x, jnp.ones_like(x[:, 0]))
-
-
-def _on_outputs(x: Array, g: Array) -> Array:
-    """`XG`. `apply` starts with it, so that `squared_output_change` has it for nothing."""
-    return linalg.sandwich(jnp.ones_like(x[:, :, 0]), x, g)
+        return {k: Kronecker(**state[k]).multiply(x) for k, x in v.items()}
 
 
 def _where_sound(new: Kronecker, old: Named) -> Named:
@@ -71,9 +62,10 @@ def _where_sound(new: Kronecker, old: Named) -> Named:
 
 def squared_output_change(direction: Array, v: Array, g_inverse: Array) -> Array:
     """The terms of `tr(DᵀAD)` for `D = A⁻¹VG⁻¹`: the mean of `‖aᵀD‖²` over a layer's inputs `a`."""
-    return _on_outputs(v, g_inverse) * direction
+    # The direction began with this product, so the compiler has it already.
+    return linalg.on_columns(v, g_inverse) * direction
 
 
 def squared_outputs(a: Array, weights: Array) -> Array:
     """The terms of `tr(WᵀAW)`: the mean of `‖aᵀW‖²` over a layer's inputs."""
-    return _on_inputs(a, weights) * weights
+    return linalg.on_rows(a, weights) * weights

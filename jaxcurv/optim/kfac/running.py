@@ -23,7 +23,7 @@ class Average(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RunningFactors:
-    """Averages batches, keeping `decay` of the old weight at each."""
+    """Averages batches, keeping `decay` of the old weight at each whole one."""
 
     decay: Any
     axis_name: AxisName = None
@@ -37,13 +37,13 @@ class RunningFactors:
         return Average(zeros, jnp.zeros((), dtype))
 
     def update(
-        self, state: Average, batch: Statistics, slope: Array
+        self, state: Average, batch: Statistics, slope: Array, part: Any = 1
     ) -> tuple[Average, Array, Array]:
         """The new average, whether `batch` and its gradient are finite, and whether it counts.
 
-        `slope` is the gradient's length. A batch without curvature leaves the average as it is,
-        unless there is no curvature to lose. It still counts as an estimate if it has a gradient,
-        as Huber's loss has far from its targets. One that is all padding has neither.
+        `slope` is the gradient's length, and `part` is how much of a whole batch this one is.
+        One without curvature leaves the average as it is, unless there is no curvature to lose. It
+        still counts as an estimate if it has a gradient, as Huber's loss has far from its targets.
         """
         # Inputs are kept as totals over the replicas, so that a run can resume on another number.
         times = replicas.replica_count(self.axis_name)
@@ -52,7 +52,7 @@ class RunningFactors:
         # Reading the weight makes the flag vary over replicas just as the state does.
         sound = jnp.isfinite(inputs + curvature + slope) & (state.weight >= 0)
         # Dividing by the sum of the weights leaves no bias toward the zeros that it starts from.
-        weight = self.decay * state.weight + 1
+        weight = self.decay**part * state.weight + 1
         flat = (slope > 0) & (_total(sums.of_cotangents(state.statistics)) == 0)
         taken = sound & ((curvature > 0) | flat)
         share = jnp.where(taken, 1 / weight, 0)
