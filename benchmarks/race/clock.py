@@ -11,6 +11,7 @@ from benchmarks.race.tasks import Run, Task
 
 TURNS = 10
 STEPS_IN_A_TURN = 10  # A whole period of SOAP's refreshes.
+PAUSE = 0.2  # Seconds, in which OpenBLAS's threads stop spinning after SOAP's decompositions.
 
 
 def _compiled_run(task: Task, optimizer: str, folder: pathlib.Path) -> Run:
@@ -48,6 +49,7 @@ def run(task: Task, folder: pathlib.Path) -> None:
 
     for turn in range(1, TURNS + 1):
         for name, other in others.items():
+            time.sleep(PAUSE)
             other.advance(other.step + 1)  # Brings its arrays back into the processor's cache.
             time_steps(name, other, STEPS_IN_A_TURN)
         end = task.steps * turn // TURNS

@@ -228,12 +228,9 @@ class Descent:
         )
 
         def advance(curvature: Curvature, finite: Array, inverted: Array | None) -> tuple:
-            inverses = stacks.regrouped(curvature.inverses, source.stacks)
+            own = curvature._replace(inverses=stacks.regrouped(curvature.inverses, source.stacks))
             stacked, rate, gain, good, leaps = step(
-                old._replace(curvature=curvature._replace(inverses=inverses)),
-                grads,
-                weights,
-                finite,
+                old._replace(curvature=own), grads, weights, finite
             )
             state = _advanced(old, curvature, good)._replace(
                 learning_rate=keep_unless(good, rate, old.learning_rate),
@@ -243,14 +240,8 @@ class Descent:
             measured = state.reduction_ratio, state.feedback
             if source.loss is not None and inverted is not None:
                 # The cost is two forward passes, so it is paid only when the factors are inverted.
-                measure = functools.partial(
-                    self._measure,
-                    dataclasses.replace(source, stacks=stacks),
-                    roles,
-                    state,
-                    grads,
-                    stacked,
-                )
+                arguments = source, stacks, roles, state, grads, stacked
+                measure = functools.partial(self._measure, *arguments)
                 measured = lax.cond(good & inverted, measure, lambda: measured)
             state = state._replace(reduction_ratio=measured[0], feedback=measured[1])
             # Steps that overshoot by fresh factors would otherwise refresh them without end.
@@ -297,11 +288,11 @@ class Descent:
         for name, new in zip(names, orthogonal.orthogonalized(blocks), strict=True):
             direction[name] = pinned(jnp.where(flags[name][:, None], new, direction[name]), shards)
 
-        factors, current = stacks.factors(state.curvature.statistics), stacks.gather(weights)
+        factors = stacks.factors(state.curvature.statistics)
 
         def outputs() -> tuple[Array, Array]:
             now = {k: jnp.zeros(linear[k].shape, x.dtype) for k, x in direction.items()}
-            change = dict(now)
+            change, current = dict(now), stacks.gather(weights)
             for k in (k for k in direction if linear[k].any()):
                 now[k] = squared_outputs(factors[k].a, current[k])
                 change[k] = squared_output_change(direction[k], u[k], inverses[k]["g"])
@@ -311,10 +302,8 @@ class Descent:
             weighed = {k: rule.row_weights(inverses[k]["a"]) * x for k, x in rows.items()}
             return jnp.sqrt(stacks.sums(weighed))
 
-        moves, sizes = (
-            {name: jnp.sum(x**2, 2) for name, x in matrices.items()}
-            for matrices in (direction, current)
-        )
+        moves = {name: jnp.sum(x**2, 2) for name, x in direction.items()}
+        sizes = stacks.row_squares(weights)
         proposal = Proposal(
             count=count,
             feedback=state.feedback,
@@ -349,7 +338,13 @@ class Descent:
         return steps, jnp.asarray(share * rates.learning_rate), rates.gain, good, leaps
 
     def _measure(
-        self, source: Source, roles: Roles, state: KfacState, grads: Named, stacked: Named
+        self,
+        source: Source,
+        stacks: Stacks,
+        roles: Roles,
+        state: KfacState,
+        grads: Named,
+        stacked: Named,
     ) -> tuple[Array, Feedback]:
         """The reduction ratio of the `stacked` step on this batch, and what follows from it."""
         assert source.loss is not None and source.plan is not None
@@ -360,9 +355,9 @@ class Descent:
             unit = sum(abs(w).sum() for w in inputs.scored_weights(model, axis_name))
             loss, ratio = replicas.pmean(unit, axis_name), state.reduction_ratio
         else:
-            predict = replicated(functools.partial(predicted_change, source.stacks))
+            predict = replicated(functools.partial(predicted_change, stacks))
             predicted = predict(state.curvature.statistics, grads, stacked)
-            losses = source.loss(_by_parameter(source.stacks, stacked, grads))
+            losses = source.loss(_by_parameter(stacks, stacked, grads))
             loss, after = losses.astype(predicted.dtype)
             ratio = (loss - after) / abs(predicted)
         scale = self.rule.loss_scale(abs(loss), roles, even_odds(model, axis_name))

@@ -46,7 +46,7 @@ def orthogonalized(blocks: Sequence[tuple[Array, Array, Array, Array]]) -> list[
         wide = a.shape[1] < g.shape[1]
         d, u = (_parts(x, 2 - wide, (a if wide else g).shape[2]) for x in (d, u))
         parts.append((d, wide))
-        products.append(_times(u, d.mT) if wide else _times(u.mT, d))
+        products.append(linalg.einsum("sji,ski->sjk" if wide else "sij,sik->sjk", u, d))
     roots: dict[int, Array] = {}
     for group in kernels.groups(products, 3, _SLACK, lambda n: n < _APART or object()):
         own = [products[i] for i in group]
@@ -55,7 +55,8 @@ def orthogonalized(blocks: Sequence[tuple[Array, Array, Array, Array]]) -> list[
         )
     results = []
     for i, (d, wide) in enumerate(parts):
-        x, shape = _times(roots[i].mT, d) if wide else _times(d, roots[i]), blocks[i][0].shape
+        x = linalg.on_rows(roots[i], d, transpose=True) if wide else _times(d, roots[i])
+        shape = blocks[i][0].shape
         x = jnp.moveaxis(x.reshape(shape[0], -1, *x.shape[1:]), 1, 2 - wide)
         results.append(linalg.join(x, 2 - wide, shape[2 - wide]))
     return results

@@ -16,7 +16,7 @@ from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.preconditioner import Inverses
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 
-# An input is small if its entry on `A⁻¹`'s diagonal, an inverse square, is this many times the least.
+# An input is small if its entry on `A⁻¹`'s diagonal is this many times the least.
 SMALL = DECADE**2
 # An input shows in every column of a gradient, so these few are enough to look at.
 _COLUMNS = 8
@@ -47,8 +47,8 @@ def shares(
     """The share of each row's step to take, in the stacks whose `A` is no diagonal.
 
     `moves` and `sizes` are the squared lengths of the rows of the direction and of the weights.
-    `radius` is each matrix's bound on their ratio's root, and `part` is how much of a whole batch it
-    has. In a small one, noise moves the weights further.
+    `radius` is each matrix's bound on their ratio's root, and `part` is how much of a whole batch
+    it has. In a small one, noise moves the weights further.
     """
     names = [k for k in moves if inverses[k]["a"].ndim == 3]
     found: Named = {}
@@ -68,6 +68,7 @@ def shares(
         count = others.sum(1, keepdims=True, dtype=size.dtype)
         usual = linalg.ratio(size.sum(1, where=others, keepdims=True), count)
         whole = jnp.where(count > 0, part[which], 1)
+        # Those of a new layer are larger, and a whole batch may start from them.
         new = (outputs / inputs).astype(size.dtype) * whole**4
         size = part[which] * jnp.maximum(size, jnp.maximum(usual, new))
         share = jnp.where(small & (move > 0), radius[which] * jnp.sqrt(linalg.ratio(size, move)), 1)

@@ -28,9 +28,9 @@ from jaxcurv._matrices.sums import Statistics
 
 Named = dict[str, Array]
 
-# A table's step is a few passes over memory. From this size on, a copy into a stack costs more than
-# the kernels that the stack saves.
-_LARGE_TABLE = 2**16
+# From this many entries on, a matrix's copy into a stack costs more than the kernels that the stack
+# saves, for work that is only a pass over memory.
+_LARGE = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,10 @@ class Stack:
 
 
 class Stacks:
-    """The stacks, each named after its first block, for statistics and parameters like these."""
+    """The stacks, each named after its first block, for statistics and parameters like these.
+
+    With `tables_apart`, each large table has one of its own. The state is never stacked like that.
+    """
 
     def __init__(
         self,
@@ -71,9 +74,7 @@ class Stacks:
             stored = statistics[block.name]
             kind = "table" if sums.terms(stored)[0].a.ndim == 2 else "matrix"
             shapes = tuple((field, x.shape[1:], x.dtype) for field, x in sorted(stored.items()))
-            alone = (
-                tables_apart and kind == "table" and math.prod(block.weight.shape) >= _LARGE_TABLE
-            )
+            alone = tables_apart and kind == "table" and math.prod(block.weight.shape) >= _LARGE
             groups[kind, block.weight.shape[2], block.name if alone else shapes].append(block)
             for region in block.regions:
                 self.covered[region.name] += math.prod(region.shape)
@@ -134,6 +135,18 @@ class Stacks:
             )
             for name, stack in self.stacks.items()
         }
+
+    def row_squares(self, leaves: Named) -> Named:
+        """The squared length of each row of `gather(leaves)`."""
+        found = {name: jnp.sum(x**2, 2) for name, x in self.gather(leaves).items()}
+        for name, stack in self.stacks.items():
+            if stack.kind != "vector" and math.prod(stack.members[0].weight.shape) >= _LARGE:
+                parts = [
+                    [jnp.sum(x.take(leaves[x.name]) ** 2, 2) for x in place.regions]
+                    for place in stack.members
+                ]
+                found[name] = jnp.block(parts)
+        return found
 
     def scatter(self, stacked: Named) -> Named:
         """The inverse of `gather`."""
