@@ -17,6 +17,8 @@ import optax
 import jaxcurv
 
 STEPS, EXAMPLES, INPUTS, OUTPUTS, RATES = 1000, 256, 8, 3, (1e-3, 1e-2, 1e-1)
+# A run ends at its mean loss over this many batches.
+LAST = 100
 # Each is zero at best, of logits `z` and labels `y`.
 LOSSES = {
     "squares": lambda z, y: optax.l2_loss(z, y).sum(1),
@@ -56,6 +58,13 @@ def loss_fn(shape, params, x, ys, weights, decay):
     return total + decay * sum(jnp.sum(w**2) for w, _ in params)
 
 
+def ideal(name, z, unit):
+    """The outputs from which the labels are drawn."""
+    if name == "poisson":
+        return (z.clip(-3, 3) + np.log(unit)) / 2
+    return 3 * z if name in ("softmax", "sigmoid") else unit * z
+
+
 def labels(name, z, rng, unit):
     if name == "softmax":
         return np.eye(OUTPUTS)[(3 * z + rng.gumbel(size=z.shape)).argmax(-1)]
@@ -67,7 +76,7 @@ def labels(name, z, rng, unit):
 
 
 def draw(seed):
-    """The task's shape, the oddities that it has, and its arrays."""
+    """The task's shape, its oddities, its arrays, and the least loss to expect at its end."""
     rng, shape = np.random.default_rng(seed), SHAPES[seed % len(SHAPES)]
     odd = {
         x for x in ("units", "targets", "rare", "drift", "decay", "schedule") if rng.random() < 0.35
@@ -95,7 +104,12 @@ def draw(seed):
     weights = [1.0, *10 ** rng.uniform(-6, 1, len(ys) - 1)]
     decay = 10 ** rng.uniform(-5, -2) * ("decay" in odd)
     arrays = params, x, ys, weights, decay, "schedule" in odd
-    return shape, odd, jax.tree.map(np.float32, arrays)
+    least = 0.0  # A network can learn a whole set by heart.
+    if shape.batch < EXAMPLES:
+        for name, z, y, weight in zip(shape.losses, zs, ys, weights, strict=True):
+            outputs = ideal(name, z[-LAST * shape.batch :], unit)
+            least += weight * float(LOSSES[name](outputs, y[-LAST:].reshape(-1, OUTPUTS)).mean())
+    return shape, odd, jax.tree.map(np.float32, arrays), least
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -128,18 +142,22 @@ def check(seed):
 
     A log rate of unscaled features has a loss that differs by powers of ten between batches. Where
     only that makes a loss high, since the starting weights have it too, the run "starts high".
+    An excess over the least loss counts as a hundredth of Adam's loss or more, for its own noise.
     """
-    shape, odd, arrays = draw(seed)
+    shape, odd, arrays, least = draw(seed)
     own = np.array(losses(shape, "scheduled" if "schedule" in odd else "plain", 0.0, *arrays))
     adams = np.array([losses(shape, "adam", rate, *arrays) for rate in (0.0, *RATES)])
     own, (start, *adams) = (np.nan_to_num(x, nan=np.inf, posinf=np.inf) for x in (own, adams))
-    best = min(adams, key=lambda x: x[-100:].mean())
+    best = min(adams, key=lambda x: x[-LAST:].mean())
     high = own > 10 * max(own[0], best.max())
     blown = (high & (own > 2 * start)).any()
+    end, adams_end = own[-LAST:].mean(), best[-LAST:].mean()
     return {
         "blows up": blown,
         "starts high": high.any() and not blown,
-        "ends high": own[-100:].mean() > 2 * best[-100:].mean(),
+        "ends high": end > 2 * adams_end,
+        "ends in excess": end - least > 2 * max(adams_end - least, adams_end / 100),
+        "rises alone": own.max() > 10 * own[0] >= np.max(adams),
     }
 
 

@@ -178,3 +178,25 @@ def test_generated_tasks_never_blow_up():
     outcomes = [tasks.check(seed) for seed in range(0, 200, len(tasks.SHAPES))]
     assert not any(x["blows up"] for x in outcomes)
     assert sum(x["ends high"] for x in outcomes) <= 2
+
+
+@pytest.mark.slow
+def test_batches_of_one_fit_features_in_units_tenfold_apart():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, 1, 8))
+    y = x[..., :4].sum(-1) + 0.1 * rng.normal(size=(3000, 1))
+    start = {"w": jnp.zeros(8), "b": jnp.zeros(())}
+    found = losses_on(optax.l2_loss, start, x * np.float32([10, 1] * 4), y)
+    assert found[-500:].mean() < 2 * 0.1**2 / 2
+
+
+def test_the_loss_is_measured_while_hubers_has_no_curvature():
+    def loss(w, x, y):
+        return optax.huber_loss(x @ w, y).mean()
+
+    x, w = np.random.default_rng(0).normal(size=(60, 32, 8)), jnp.zeros(8)
+    y = x[..., 0] + 1e4 * (np.arange(60) >= 10)[:, None]
+    tx = jaxcurv.kfac(loss, (x[0], y[0]))
+    (_, state), _ = jax.lax.scan(stepper(tx, loss), (w, tx.init(w)), (x, y))
+    np.testing.assert_allclose(state.feedback.recent_loss, 1e4, rtol=0.01)
+    assert state.curvature.statistics_due > 60

@@ -194,6 +194,8 @@ def kfac(
         mask: The parameters that decay, as in `optax.adamw`. Where steps are noisy, and with no
             `learning_rate` or `trust_radius`, the inner matrices among them also shrink a little,
             to offset the growth that noisy steps cause. `mask=False` turns both off.
+        decay: As in `scale_by_kfac`. With no `learning_rate`, a batch of fewer than 32 rows counts
+            as that part of one: the factors keep `decay ** part`, and are refreshed more often.
         frozen: The parameters that get no update, no state and no curvature: a tree of booleans, a
             prefix of one, or a function of `params` that gives either.
 
