@@ -144,6 +144,7 @@ class Scaling:
 
     def update(self, grads: Named, state: Any, *given: Any) -> tuple[Named, Any]:
         source = self.source(grads, Call(*given))
+        inputs.check_state(state.curvature.statistics, source.outline)
         tables = Roles.of(source.plan).tables if source.plan else ()
         now = Occasion(state.count, state.key, grads, tables)
         curvature, finite = self.refresher.update(state.curvature, source, now, lambda *x: x[:2])
@@ -213,6 +214,7 @@ class Descent:
         source = self.scaling.source(grads, Call(params, *given))
         weights = {k: x for k, x in inputs.floats(inputs.required(params)).items() if k in grads}
         inputs.check_state(old.momentum, grads)
+        inputs.check_state(old.curvature.statistics, source.outline)
         plan = source.plan or self.scaling.plan(params, grads)
         roles = Roles.of(plan, source.plan is not None, self.scaling.options.axis_name)
         rows = replicated(source.stacks.rows)(old.curvature.statistics).max()

@@ -12,7 +12,6 @@ from jax import Array, lax
 from jaxcurv._core import checks, kernels, linalg
 from jaxcurv._core.sharding import replicated
 from jaxcurv._matrices.sums import Statistics
-from jaxcurv.optim.inputs import check_state
 from jaxcurv.optim.kfac.damping import DECADE, Damping, Evidence
 from jaxcurv.optim.kfac.preconditioner import FactorInverses, Inverses
 from jaxcurv.optim.kfac.running import Average, RunningFactors
@@ -118,7 +117,6 @@ class Refresher:
         Ready factors cost nothing and are always due. Work that a bad or an empty batch prevents
         stays due.
         """
-        check_state(state.statistics, source.outline)
         count, average = now.count, functools.partial(self._averaged, source, now)
 
         def leave(state: Curvature, *_: Any) -> tuple[Curvature, Array]:
