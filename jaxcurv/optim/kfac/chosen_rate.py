@@ -141,9 +141,9 @@ class ChosenRate(steps.StepRule):
 
         `moved` is each step's length over its matrix's size.
         """
-        # Even a large batch leaves noise, unless it has a loss for each of the weights.
-        unfixed = 1 - roles.terms / stacks.shapes.prod(1)
-        noise = proposal.feedback.remaining * jnp.maximum(1 - _fullness(proposal), unfixed)
+        # A label is noisy even in a large batch, unless there is one for each of the weights.
+        of_labels = roles.tails.saturating * (1 - roles.terms / stacks.shapes.prod(1))
+        noise = proposal.feedback.remaining * jnp.maximum(1 - _fullness(proposal), of_labels)
         # A direction whose length overflows has a rate of 0, and their product is NaN.
         spared = stacks.among(roles.linear) | stacks.is_vector | jnp.isnan(moved)
         return jnp.where(spared, 0, noise * moved**2)
