@@ -107,7 +107,7 @@ def draw(seed):
     least = 0.0  # A network can learn a whole set by heart.
     if shape.batch < EXAMPLES:
         for name, z, y, weight in zip(shape.losses, zs, ys, weights, strict=True):
-            outputs = ideal(name, z[-LAST * shape.batch :], unit)
+            outputs = np.float32(ideal(name, z[-LAST * shape.batch :], unit))
             least += weight * float(LOSSES[name](outputs, y[-LAST:].reshape(-1, OUTPUTS)).mean())
     return shape, odd, jax.tree.map(np.float32, arrays), least
 
