@@ -72,9 +72,11 @@ class Stacks:
         self.covered = dict.fromkeys(params, 0)
         for block in layout.blocks:
             stored = statistics[block.name]
-            kind = "table" if sums.terms(stored)[0].a.ndim == 2 else "matrix"
+            a = sums.terms(stored)[0].a
+            kind = "table" if a.ndim == 2 else "matrix"
             shapes = tuple((field, x.shape[1:], x.dtype) for field, x in sorted(stored.items()))
-            alone = tables_apart and kind == "table" and math.prod(block.weight.shape) >= _LARGE
+            # The answer is the same for all the blocks that would share a stack.
+            alone = tables_apart and a.ndim == 2 and a.shape[1] * block.weight.shape[2] >= _LARGE
             groups[kind, block.weight.shape[2], block.name if alone else shapes].append(block)
             for region in block.regions:
                 self.covered[region.name] += math.prod(region.shape)
