@@ -66,13 +66,14 @@ def ideal(name, z, unit):
 
 
 def labels(name, z, rng, unit):
+    z = ideal(name, z, unit)
     if name == "softmax":
-        return np.eye(OUTPUTS)[(3 * z + rng.gumbel(size=z.shape)).argmax(-1)]
+        return np.eye(OUTPUTS)[(z + rng.gumbel(size=z.shape)).argmax(-1)]
     if name == "sigmoid":
-        return 3 * z + rng.logistic(size=z.shape) > 0
+        return z + rng.logistic(size=z.shape) > 0
     if name == "poisson":
-        return rng.poisson(np.exp(z.clip(-3, 3) / 2) * np.sqrt(unit))
-    return unit * (z + 0.1 * rng.normal(size=z.shape))
+        return rng.poisson(np.exp(z))
+    return z + 0.1 * unit * rng.normal(size=z.shape)
 
 
 def draw(seed):
