@@ -169,7 +169,7 @@ def main(count=1000, start=0):
             totals.update(faults)
             print(seed, *faults, *sorted(draw(seed)[1]), sep=", ", flush=True)
     print(f"of {count}: {dict(totals)}")
-    return totals["blows up"] > 0 or totals["ends high"] > count / 50
+    return totals["blows up"] > 0 or totals["ends in excess"] > count / 50
 
 
 if __name__ == "__main__":

@@ -58,13 +58,13 @@ def test_a_softmax_that_starts_saturated_does_not_stall():
     assert np.median(last) < np.log(3) / 2
 
 
-def losses_on(each, params, x, y):
+def losses_on(each, params, x, y, **options):
     """Each batch's mean loss, before its step."""
 
     def linear(p, x, y):
         return each(x @ p["w"] + p["b"], y).mean()
 
-    tx = jaxcurv.kfac(linear, (x[0], y[0]))
+    tx = jaxcurv.kfac(linear, (x[0], y[0]), **options)
     return np.array(jax.lax.scan(stepper(tx, linear), (params, tx.init(params)), (x, y))[1])
 
 
@@ -101,7 +101,9 @@ def test_counts_in_the_thousands_never_raise_a_poisson_loss(marked):
 
 def test_a_gradient_whose_square_overflows_is_followed():
     x, y = np.tile(np.float32([[25, 0], [0, 25], [25, 25]]), (30, 1, 1)), np.ones((30, 3))
-    found = losses_on(lambda z, y: jnp.exp(z) - y * z, {"w": jnp.ones(2), "b": jnp.zeros(())}, x, y)
+    start = {"w": jnp.ones(2), "b": jnp.zeros(())}
+    # With a given bound, the weights are not just scaled down.
+    found = losses_on(lambda z, y: jnp.exp(z) - y * z, start, x, y, norm_constraint=np.inf)
     assert found[0] > 1e21 and found[-1] < found[0] / 10
 
 
@@ -200,3 +202,19 @@ def test_the_loss_is_measured_while_hubers_has_no_curvature():
     (_, state), _ = jax.lax.scan(stepper(tx, loss), (w, tx.init(w)), (x, y))
     np.testing.assert_allclose(state.feedback.recent_loss, 1e4, rtol=0.01)
     assert state.curvature.statistics_due > 60
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("batch", [4, 1, 32])
+def test_a_smooth_robust_loss_is_fitted_from_far_outside_its_bend(batch):
+    def pseudo_huber(z, y):
+        return jnp.sqrt(1 + (z - y) ** 2) - 1
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, batch, 8))
+    y = 1e3 * (x[..., :3].sum(-1) + 0.1 * rng.normal(size=x.shape[:2]))
+    each, start = jaxcurv.losses.convex(pseudo_huber), {"w": jnp.zeros(8), "b": jnp.zeros(())}
+    found = losses_on(each, start, x, y, mode="curvature_prop_GGN")
+    assert found.max() < 2 * abs(y).mean(1).max()
+    # The noise alone gives 80.
+    assert found[-200:].mean() < 160

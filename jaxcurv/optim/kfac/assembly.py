@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxcurv._core import checks, linalg, replicas
+from jaxcurv._core import checks, linalg
 from jaxcurv._core.sharding import replicated
 from jaxcurv._core.shards import Shards, divided, pinned
 from jaxcurv._core.trees import PyTree, keep_unless
@@ -21,17 +21,17 @@ from jaxcurv._estimation.passes import outline
 from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import shown
 from jaxcurv.optim import inputs
-from jaxcurv.optim.kfac import orthogonal, small_inputs, sources
+from jaxcurv.optim.kfac import orthogonal, small_inputs, sources, start
 from jaxcurv.optim.kfac.curvature import Curvature, Occasion, Refresher
 from jaxcurv.optim.kfac.damping import DECADE
-from jaxcurv.optim.kfac.feedback import FIRST_GAIN, Feedback, first_gain, predicted_change
+from jaxcurv.optim.kfac.feedback import FIRST_GAIN, Feedback, first_gain
 from jaxcurv.optim.kfac.momentum import Momentum
 from jaxcurv.optim.kfac.preconditioner import Inverses, squared_output_change, squared_outputs
 from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.sources import Call, Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 from jaxcurv.optim.kfac.steps import Proposal, StepRule, given_or
-from jaxcurv.optim.kfac.tails import even_odds
+from jaxcurv.optim.kfac.trial import Measured, Trial
 
 
 @shown
@@ -86,8 +86,20 @@ def _advanced(state: Any, curvature: Curvature, good: Array) -> Any:
     )
 
 
-def _by_parameter(stacks: Stacks, stacked: Named, like: Named) -> Named:
-    return replicated(stacks.scatter, like)(stacked)
+def _restarted(state: KfacState, old: KfacState, flag: Array) -> KfacState:
+    """`state`, or on this `flag` one that counts the step and has learnt nothing from it."""
+    now = state.curvature
+    curvature = now._replace(
+        weight=jnp.where(flag, 0, now.weight),
+        statistics_due=jnp.where(flag, old.count, now.statistics_due),
+        inverses_due=jnp.where(flag, old.count, now.inverses_due),
+    )
+    return state._replace(
+        count=jnp.where(flag, old.count + 1, state.count),
+        skipped=jnp.where(flag, old.skipped, state.skipped),
+        feedback=keep_unless(flag, old.feedback, state.feedback),
+        curvature=curvature,
+    )
 
 
 def _orthogonalizable(stacks: Stacks, roles: Roles, inverses: Inverses) -> np.ndarray:
@@ -156,7 +168,7 @@ class Scaling:
             return {k: jnp.where(good, x, 0) for k, x in direction.items()}, good
 
         stacked, good = divided(solve, shards)(curvature.inverses, grads, finite)
-        return _by_parameter(source.stacks, stacked, grads), _advanced(state, curvature, good)
+        return source.stacks.by_parameter(stacked, grads), _advanced(state, curvature, good)
 
     def precondition(
         self, stacks: Stacks, inverses: Inverses, v: Named, shards: Shards | None
@@ -224,6 +236,7 @@ class Descent:
         shards = Shards.of(list(grads.values()))
         masked = set(selection("mask", self.mask, params)) & grads.keys()
         stacks = Stacks(source.stacks.layout, source.outline, grads, tables_apart=shards is None)
+        rescales = self.rule.for_roles(roles).rescales and bool(roles.linear & grads.keys())
         # Both branches take the step. Compiled, it is traced once for the two.
         step = jax.jit(
             divided(functools.partial(self._step, stacks, roles, shards, masked), shards)
@@ -239,23 +252,29 @@ class Descent:
                 feedback=keep_unless(good, old.feedback._replace(gain=gain), old.feedback),
                 momentum={},
             )
-            measured = state.reduction_ratio, state.feedback
+            excess = jnp.zeros_like(state.damping)
             if source.loss is not None and inverted is not None:
                 # The cost is two forward passes, so it is paid only when the factors are inverted.
-                arguments = source, stacks, roles, state, grads, stacked
-                measure = functools.partial(self._measure, *arguments)
-                measured = lax.cond(good & inverted, measure, lambda: measured)
-            state = state._replace(reduction_ratio=measured[0], feedback=measured[1])
+                first = start.is_open(old.count, old.feedback) & rescales
+                trial = Trial(source, stacks, roles, self.rule, weights, grads, stacked)
+                kept = Measured(state.reduction_ratio, state.feedback, excess)
+                measure = functools.partial(trial.measure, curvature.statistics, kept, good, first)
+                ratio, feedback, excess = lax.cond((good & inverted) | first, measure, lambda: kept)
+                state = state._replace(reduction_ratio=ratio, feedback=feedback)
+                state = _restarted(state, old, excess > 0) if rescales else state
             # Steps that overshoot by fresh factors would otherwise refresh them without end.
             leaps &= good & ~refresher.is_recent(curvature, now)
             hurried = refresher.hurried(state.curvature, leaps, state.count)
-            return stacked, rate, good, state._replace(curvature=hurried)
+            return stacked, rate, good & (excess == 0), excess, state._replace(curvature=hurried)
 
         wakes = replicated(functools.partial(small_inputs.woken, source.stacks))
         woken = wakes(old.curvature.inverses, grads, old.momentum)
         curvature = refresher.hurried(old.curvature, woken, old.count)
-        stacked, rate, good, state = refresher.update(curvature, source, now, advance)
-        steps = _by_parameter(stacks, stacked, grads)
+        stacked, rate, good, excess, state = refresher.update(curvature, source, now, advance)
+        steps = stacks.by_parameter(stacked, grads)
+        if rescales:
+            share = start.share(old.count, excess) * (given_or(self.schedule, old.count, 1) > 0)
+            steps = start.scaled(excess > 0, share, roles.linear, weights, steps)
         shrink = jnp.where(good, rate * checks.at_step(self.weight_decay, old.count), 0)
         # The compiler may not drop a product with zero.
         decays = not isinstance(self.weight_decay, int | float) or self.weight_decay != 0
@@ -338,30 +357,3 @@ class Descent:
         # Steps by stale factors overshoot, and then the gradient outweighs the momentum.
         leaps = DECADE * abs(overlap.sum()) < quadratic.sum()
         return steps, jnp.asarray(share * rates.learning_rate), rates.gain, good, leaps
-
-    def _measure(
-        self,
-        source: Source,
-        stacks: Stacks,
-        roles: Roles,
-        state: KfacState,
-        grads: Named,
-        stacked: Named,
-    ) -> tuple[Array, Feedback]:
-        """The reduction ratio of the `stacked` step on this batch, and what follows from it."""
-        assert source.loss is not None and source.plan is not None
-        model, old = source.plan.model, (state.reduction_ratio, state.feedback)
-        axis_name = self.scaling.options.axis_name
-        if roles.scored:
-            # A cost says nothing about a step. The scores' weights are the Fisher metric's unit.
-            unit = sum(abs(w).sum() for w in inputs.scored_weights(model, axis_name))
-            loss, ratio = replicas.pmean(unit, axis_name), state.reduction_ratio
-        else:
-            predict = replicated(functools.partial(predicted_change, stacks))
-            predicted = predict(state.curvature.statistics, grads, stacked)
-            losses = source.loss(_by_parameter(stacks, stacked, grads))
-            loss, after = losses.astype(predicted.dtype)
-            ratio = (loss - after) / abs(predicted)
-        scale = self.rule.loss_scale(abs(loss), roles, even_odds(model, axis_name))
-        feedback = state.feedback.after_loss(loss, ratio, scale)
-        return keep_unless(jnp.isfinite(ratio), (ratio, feedback), old)

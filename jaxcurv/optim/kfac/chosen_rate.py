@@ -55,6 +55,10 @@ class ChosenRate(steps.StepRule):
 
     orthogonalizes = True
 
+    @property
+    def rescales(self) -> bool:
+        return self.trust_radius is None and self.norm_constraint is None
+
     def for_roles(self, roles: Roles) -> "ChosenRate":
         return ScoredRate(**vars(self)) if roles.scored else self
 
@@ -114,8 +118,9 @@ class ChosenRate(steps.StepRule):
     def _over_newton(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Array:
         """Each matrix's longest step, over Newton's."""
         # An output layer would fit a batch of fewer rows than inputs exactly, noise and all.
-        determined = jnp.sqrt(jnp.minimum(proposal.rows / stacks.shapes[:, 0], 1))
-        usual = jnp.where(stacks.among(roles.linear - roles.tables), determined, 1)
+        inputs = np.maximum(stacks.shapes[:, 0], ENOUGH_ROWS)
+        quiet = jnp.clip(jnp.sqrt(proposal.rows / inputs), _steadiness(proposal), 1)
+        usual = jnp.where(stacks.among(roles.linear - roles.tables), quiet, 1)
         return jnp.where(proposal.orthogonal, OVERSTEP, usual)
 
     def _radius(
@@ -129,8 +134,7 @@ class ChosenRate(steps.StepRule):
         layers = jnp.maximum(linalg.ratio(jnp.sum(rows * parts), rows.max()), 1)
         # Once the data are separated, Newton's step widens the margins at a constant pace.
         unfitted = proposal.feedback.remaining**roles.tails.saturating
-        # Gradients that agree have little noise, whatever the batch's size.
-        least = jnp.minimum(gain, 1) * jnp.clip(proposal.agreement / STEADY, 0, 1)
+        least = jnp.minimum(gain, 1) * _steadiness(proposal)
         quiet = jnp.clip(stride * jnp.sqrt(_fullness(proposal)), least, 1)
         return RADIUS * unfitted * quiet / jnp.sqrt(layers)
 
@@ -155,7 +159,7 @@ class ScoredRate(ChosenRate):
     A policy or a wave function draws its own data, so it has none to overfit.
     """
 
-    orthogonalizes = False
+    orthogonalizes = rescales = False
 
     def _over_newton(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Array:
         return jnp.full_like(proposal.rows, OVERSTEP)
@@ -174,6 +178,11 @@ def _fullness(proposal: Proposal) -> Array:
     return jnp.minimum(proposal.rows / ENOUGH_ROWS, 1)
 
 
+def _steadiness(proposal: Proposal) -> Array:
+    """Up to 1 as gradients agree. Then they have little noise, whatever the batch's size."""
+    return jnp.clip(proposal.agreement / STEADY, 0, 1)
+
+
 def _output_limit(
     stacks: Stacks, roles: Roles, proposal: Proposal, newton: Array, radius: Array, usual: Array
 ) -> Array:
@@ -185,6 +194,8 @@ def _output_limit(
     outputs, change = proposal.outputs()
     size = jnp.maximum(np.sqrt(stacks.shapes[:, 1]), outputs / steps.GROWN)
     trusted = linalg.ratio(OUTPUT_RADIUS * radius * size, roles.tails.exponential * change, jnp.inf)
-    # The fall that the gradient predicts is at most the whole loss, once that is measured.
-    whole, fall = proposal.feedback.scale, newton * proposal.quadratic
+    # Far out, a robust loss has hardly any curvature. So the fall that the gradient predicts is at
+    # most a like share of the loss, once that is measured.
+    share = OUTPUT_RADIUS * RADIUS * jnp.sqrt(_fullness(proposal)) * proposal.feedback.gain.clip(1)
+    whole, fall = share.clip(max=1) * proposal.feedback.scale, newton * proposal.quadratic
     return jnp.minimum(trusted, jnp.where(whole > 0, linalg.ratio(whole, fall, jnp.inf), usual))

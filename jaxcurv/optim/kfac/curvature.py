@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxcurv._core import checks, kernels, linalg
 from jaxcurv._core.sharding import replicated
 from jaxcurv._matrices.sums import Statistics
-from jaxcurv.optim.kfac.damping import DECADE, Damping, Evidence
+from jaxcurv.optim.kfac.damping import Damping, Evidence
 from jaxcurv.optim.kfac.preconditioner import FactorInverses, Inverses
 from jaxcurv.optim.kfac.running import Average, RunningFactors
 from jaxcurv.optim.kfac.sources import Source
@@ -91,9 +91,9 @@ class Refresher:
         return Curvature(*self.running.init(outline, dtype), inverses, damping, *due)
 
     def is_recent(self, state: Curvature, now: Occasion) -> Array:
-        """Whether less than a tenth of a chosen period has passed since the last estimate."""
+        """Whether less than a quarter of a chosen period has passed since the last estimate."""
         period = _next(now, None, self.multiples[0]) - now.count
-        return state.statistics_due - now.count > period - period // DECADE
+        return state.statistics_due - now.count > period - period // 4
 
     def hurried(self, state: Curvature, stale: Array, count: Array) -> Curvature:
         """`state`, with a refresh due at `count` if it is `stale` and no period is given."""

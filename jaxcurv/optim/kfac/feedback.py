@@ -7,9 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcurv._core import kernels, linalg
-from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim.kfac.damping import DECADE
-from jaxcurv.optim.kfac.stacks import Named, Stacks
 
 # The gain starts here, since the model may be trained already, and is never below its square.
 FIRST_GAIN = 0.06
@@ -74,11 +72,3 @@ def first_gain(inner_matrices: list[Array]) -> Array:
     # A matrix of zeros, such as a new adapter's, is not trained and needs no caution. But if all
     # are zeros, they may only stand in for the weights' shapes.
     return jnp.where(blank.any() & ~blank.all(), 1.0, FIRST_GAIN)
-
-
-def predicted_change(stacks: Stacks, statistics: Statistics, grads: Named, step: Named) -> Array:
-    """`gᵀΔ + ΔᵀFΔ / 2` for the stacked step `Δ`."""
-    factors, slopes = stacks.factors(statistics), stacks.gather(grads)
-    return stacks.inner(
-        step, {k: slopes[k] + x.multiply(step[k]) / 2 for k, x in factors.items()}
-    ).sum()

@@ -56,7 +56,7 @@ class RunningFactors:
         flat = (slope > 0) & (_total(sums.of_cotangents(state.statistics)) == 0)
         taken = sound & ((curvature > 0) | flat)
         share = jnp.where(taken, 1 / weight, 0)
-        mean = jax.tree.map(lambda x, y: x + (y - x) * share, state.statistics, batch)
+        mean = jax.tree.map(lambda x, y: (1 - share) * x + share * y, state.statistics, batch)
         counts = (share > 0) | (sound & (slope > 0))
         return keep_unless(share > 0, Average(mean, weight), state), sound, counts
 

@@ -20,6 +20,7 @@ import numpy as np
 from jax import Array
 
 from jaxcurv._core import kernels, linalg
+from jaxcurv._core.sharding import replicated
 from jaxcurv._matrices import sums
 from jaxcurv._matrices.blocks import Diagonal, Kronecker
 from jaxcurv._matrices.layout import Layout, Place
@@ -158,6 +159,10 @@ class Stacks:
             for block, part in zip(stack.members, jnp.split(stacked[name], ends), strict=True):
                 block.put(leaves, part)
         return leaves
+
+    def by_parameter(self, stacked: Named, like: Named) -> Named:
+        """`scatter`, with the results sharded `like` these parameters."""
+        return replicated(self.scatter, like)(stacked)
 
     def regrouped(self, stacked: dict[str, Any], source: "Stacks") -> dict[str, Any]:
         """Trees of arrays for the stacks of `source`, of which each of these is a part."""

@@ -72,6 +72,11 @@ class StepRule(abc.ABC):
     # The default of `orthogonalize`.
     orthogonalizes = False
 
+    @property
+    def rescales(self) -> bool:
+        """Whether an output layer that starts far too large is first scaled down."""
+        return False
+
     def for_roles(self, roles: Roles) -> "StepRule":
         """The rule to follow on such a model."""
         return self

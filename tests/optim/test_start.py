@@ -1,0 +1,99 @@
+"""`kfac` scales down an output layer that starts far worse than zeros, and no other."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxcurv
+from tests.optim import tasks
+from tests.optim.problems import assert_identical, stepper
+
+_rng = np.random.default_rng(0)
+X = np.float32(_rng.normal(size=(300, 16, 4)))
+Y = X[..., 0] - X[..., 1]
+START = {"inner": np.float32(_rng.normal(size=(4, 8)) / 2), "head": np.ones(8, np.float32)}
+
+
+def squares(p, x, y):
+    return optax.l2_loss(jnp.tanh(x @ p["inner"]) @ p["head"], y).mean()
+
+
+def path(tx, loss, start, *batches):
+    """The parameters and the state after each step, and each batch's loss before it."""
+
+    def step(carry, batch):
+        carry, value = stepper(tx, loss)(carry, batch)
+        return carry, (*carry, value)
+
+    return jax.tree.map(np.asarray, jax.lax.scan(step, (start, tx.init(start)), batches)[1])
+
+
+def test_only_the_output_layer_moves_until_zeros_are_no_longer_far_better():
+    y = 1e-4 * Y
+    params, state, losses = path(jaxcurv.kfac(squares, (X[0], y[0])), squares, START, X, y)
+    end = np.argmax(losses <= 10 * np.mean(y**2 / 2, 1))
+    assert 5 < end < 30
+    assert (params["inner"][:end] == START["inner"]).all()
+    assert (np.ptp(params["head"][:end], axis=1) == 0).all()
+    assert not state.momentum["head"][:end].any() and state.skipped[-1] == 0
+    np.testing.assert_allclose(state.feedback.first_loss[end], losses[end], rtol=1e-4)
+    assert losses[-50:].mean() < 0.01 * np.mean(y**2 / 2)
+
+
+def test_a_log_rate_that_overflows_at_the_start_is_fitted():
+    def poisson(w, x, y):
+        return (jnp.exp(x @ w) - y * (x @ w)).mean()
+
+    x, y = 1000 * X, np.float32(np.random.default_rng(1).poisson(np.exp(Y / 2)))
+    params, _, losses = path(jaxcurv.kfac(poisson, (x[0], y[0])), poisson, jnp.ones(4), x, y)
+    assert losses[0] == np.inf
+    np.testing.assert_allclose(1000 * params[-50:].mean(0), [0.5, -0.5, 0, 0], atol=0.05)
+
+
+@pytest.mark.slow
+def test_one_odd_batch_costs_a_trained_model_little():
+    def loss(w, x, y):
+        return optax.l2_loss(x @ w, y).mean()
+
+    w, tx = jnp.array([1.0, -1, 0, 0]), jaxcurv.kfac(loss, (X[0], Y[0]))
+    run = jax.jit(lambda y: jax.lax.scan(stepper(tx, loss), (w, tx.init(w)), (X, y))[1])
+    for scale in 0, 0.1:
+        y = Y + 0.1 * np.random.default_rng(1).normal(size=Y.shape)
+        y[0] *= scale
+        assert run(y)[1:].max() < 0.05 * np.mean(Y**2 / 2)
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    "given", [{"trust_radius": 0.01}, {"norm_constraint": 1e-4}, {"learning_rate": 1e-3}]
+)
+def test_a_given_bound_holds_from_the_first_step(given):
+    y = 1e-4 * Y[:3]
+    params, _, _ = path(jaxcurv.kfac(squares, (X[0], y[0]), **given), squares, START, X[:3], y)
+    assert 0 < np.linalg.norm(params["head"][-1] - 1) < 0.05 * np.sqrt(8)
+
+
+@pytest.mark.slow
+def test_a_batch_with_a_nan_is_skipped_at_the_start_too():
+    x = X[:1].copy()
+    x[0, 0, 0] = np.nan
+    params, state, _ = path(jaxcurv.kfac(squares, (X[0], Y[0])), squares, START, x, Y[:1])
+    assert_identical(jax.tree.map(lambda x: x[0], params), START)
+    assert state.skipped[0] == 1 and state.count[0] == 0
+
+
+@pytest.mark.slow
+def test_the_rest_learns_if_a_chain_freezes_the_output_layer():
+    y = 0.1 * Y
+    frozen = optax.freeze({"inner": False, "head": True})
+    tx = optax.chain(jaxcurv.kfac(squares, (X[0], y[0])), frozen)
+    _, _, losses = path(tx, squares, START, X, y)
+    assert losses[-20:].mean() < 0.01 * losses[:20].mean()
+
+
+@pytest.mark.slow_after(0)
+@pytest.mark.parametrize("seed", [6, 36, 641, 669, 10536])
+def test_generated_tasks_that_start_far_out_end_near_adam(seed):
+    assert not any(tasks.check(seed).values())
