@@ -1,5 +1,6 @@
 """The orthogonalised step, against the singular value decomposition of the whitened momentum."""
 
+import functools
 import math
 
 import jax
@@ -7,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.optimize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxcurv
-from jaxcurv.optim.kfac.orthogonal import ROUNDS, applies, orthogonalized
+from jaxcurv.optim.kfac.orthogonal import applies, orthogonalized
 from tests.optim.problems import PARAMS, X, Y, assert_identical, flat, loss_fn, train
 
 compiled = jax.jit(lambda *block: orthogonalized([block])[0])
@@ -22,13 +24,23 @@ def factor(rng, n, condition=100.0):
     return basis * np.geomspace(1, 1 / condition, n) @ basis.T
 
 
+def powers(x):
+    return x[:, None] * (2 * x[:, None] ** 2 - 1) ** np.arange(9)
+
+
+@functools.cache
+def minimax():
+    """The odd polynomial of degree 17 that is nearest to 1 from 0.035 to 1.02."""
+    basis, ones = powers(np.linspace(0.035, 1.02, 4000)), np.ones((4000, 1))
+    limits = np.block([[basis, -ones], [-basis, -ones]]), np.r_[ones, -ones]
+    return scipy.optimize.linprog(np.eye(10)[9], *limits, bounds=(None, None)).x[:9]
+
+
 def by_svd(u, a, g):
-    """The rounds of Newton and Schulz on the singular values, at the same length."""
+    """That polynomial of the singular values, at the same length."""
     left, right = (np.linalg.inv(scipy.linalg.sqrtm(x).real) for x in (a, g))
     p, values, q = np.linalg.svd(left @ u @ right, full_matrices=False)
-    x = values / np.sum(values**4) ** 0.25
-    for c0, c1, c2 in ROUNDS:
-        x = c0 * x + c1 * x**3 + c2 * x**5
+    x = powers(values / np.sum(values**4) ** 0.25) @ minimax()
     return left @ (p * x * np.linalg.norm(values) / np.linalg.norm(x)) @ q @ right
 
 
@@ -48,10 +60,10 @@ def test_the_step_matches_the_decomposition_at_any_rank(seed, shape, rank):
 
 
 @pytest.mark.parametrize("width", [16, 128])
-def test_singular_values_within_a_factor_of_20_end_within_one_of_2(x64, width):
+def test_singular_values_within_a_factor_of_20_end_within_one_of_two_and_a_half(x64, width):
     values, eye = np.r_[1, np.geomspace(0.05, 0.3, width - 1)], np.eye(width)[None]
     found = np.diag(compiled(*[np.diag(values)[None]] * 2, eye, eye)[0])
-    assert found.max() < 2 * found.min()
+    assert found.max() < 2.5 * found.min()
     np.testing.assert_allclose(np.linalg.norm(found), np.linalg.norm(values))
 
 
@@ -71,7 +83,7 @@ def test_each_diagonal_block_of_the_short_side_is_a_matrix_of_its_own(x64):
     direction = natural(u, a, scipy.linalg.block_diag(*gs))
     found = compiled(direction[None], u[None], a[None], np.zeros((1, 8, 3)))[0]
     expected = [by_svd(x, a, g) for x, g in zip(np.split(u, [3, 6], 1), gs, strict=True)]
-    np.testing.assert_allclose(found, np.hstack(expected), rtol=1e-7, atol=1e-7)
+    np.testing.assert_allclose(found, np.hstack(expected), rtol=1e-6, atol=1e-6)
 
 
 def test_a_product_with_a_negative_eigenvalue_leaves_the_direction_as_it_is():

@@ -13,16 +13,20 @@ from jax import Array, lax
 
 from jaxcurv._core import kernels, linalg
 
-# Newton-Schulz rounds, `σ ← c₀σ + c₁σ³ + c₂σ⁵`, which multiply small singular values by 19. Each is
-# the minimax polynomial for what is left of the range from 0.04 to 1.02, as in the Polar Express
-# (Amsel and others, 2025). A third round costs more time than it saves steps.
-ROUNDS = (6.9295, -18.4579, 12.9008), (2.7152, -2.0211, 0.4575)
+# A singular value `σ` becomes `σ p(2σ² - 1)`. `p` is the minimax polynomial of degree 8 that brings
+# the range from 0.035 to 1.02 within 41% of 1. A higher degree costs more time than it saves steps.
+# It takes three products in the form of Sastre (2018): with `z = y²(y² + c₀y)`,
+# `p(y) = c₁((z + c₂y + c₃y²)(z + c₄ + c₅y²) + c₆ + c₇y + c₈y²)`.
+_C = (
+    *(-0.47182647459, 81.996955639, 0.50535028723, -0.88057831332, 0.20035130757),
+    *(-0.90338962967, 0.01971118351, -0.05662354291, 0.07103242535),
+)
 # Matrices of this width stay apart, as they may be sharded.
 _APART = 128
 # The work that padding may add to a product of small matrices, which then compile once.
 _SLACK = 48**3
 
-# These products need full precision: the rounds magnify an eigenvalue that rounding made negative.
+# These products need full precision: the polynomial magnifies an eigenvalue that rounding made negative.
 _times = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
@@ -72,16 +76,14 @@ def _inverse_root(s: Array) -> Array:
     identity = jnp.eye(s.shape[1], dtype=s.dtype)[None]
     # Dividing by the trace first keeps the squares within the dtype's range.
     s = linalg.ratio(s, linalg.trace(s)[:, None, None])
-    (a0, a1, a2), (b0, b1, b2) = ROUNDS
     square = _times(s, s)
     scale = linalg.ratio(1, jnp.sqrt(linalg.trace(square)))[:, None, None]
-    first = a0 * identity + a1 * scale * s + a2 * scale**2 * square
-    half = scale * _times(first, s)
-    r = _times(half, first)
-    second = b0 * identity + b1 * r + b2 * _times(r, r)
-    # All of these commute, so up to `scale` they are `tr(SQ²)` and `tr(SQ)`.
-    total, descent = (
-        jnp.sum(x * second.mT, (1, 2), keepdims=True) for x in (_times(second, r), half)
-    )
-    sound = (total > 0) & (total < 2 * s.shape[1]) & (descent > 0)
-    return jnp.where(sound, _times(first, second) * jnp.sqrt(linalg.ratio(scale, total)), identity)
+    y = 2 * scale * s - identity
+    y2 = 4 * scale**2 * square - 2 * y - identity
+    z = _times(y2, y2 + _C[0] * y)
+    high = _times(z + _C[2] * y + _C[3] * y2, z + _C[4] * identity + _C[5] * y2)
+    q = _C[1] * (high + _C[6] * identity + _C[7] * y + _C[8] * y2)
+    half = _times(s, q)
+    total = scale * jnp.sum(half * q.mT, (1, 2), keepdims=True)
+    sound = (total > 0) & (total < 2 * s.shape[1]) & (linalg.trace(half)[:, None, None] > 0)
+    return jnp.where(sound, q * jnp.sqrt(linalg.ratio(scale, total)), identity)

@@ -9,7 +9,7 @@ affine in those weights and the loss is convex in the outputs, so smaller weight
 from collections.abc import Collection
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import FIRST_GAIN, Feedback
@@ -26,6 +26,7 @@ def excess(loss: Array, at_zero: Array) -> Array:
 
     A batch whose targets are all zero tells nothing. A loss that has overflowed exceeds any.
     """
+    loss, at_zero = lax.stop_gradient((loss, at_zero))
     powers = jnp.log10(jnp.where(jnp.isnan(loss), jnp.inf, loss) / abs(at_zero))
     return jnp.where((at_zero != 0) & (powers > 1), powers, 0)
 
