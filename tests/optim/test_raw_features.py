@@ -218,3 +218,20 @@ def test_a_smooth_robust_loss_is_fitted_from_far_outside_its_bend(batch):
     assert found.max() < 2 * abs(y).mean(1).max()
     # The noise alone gives 80.
     assert found[-200:].mean() < 160
+
+
+def test_a_measured_step_that_ruins_its_batch_is_shortened_until_it_does_not():
+    def loss(w, x, y):
+        # The gradient and the curvature know nothing of this cliff.
+        return optax.l2_loss(x @ w, y).mean() + jnp.where(w[0] > 0.004, 1e3, 0)
+
+    x, w = np.random.default_rng(0).normal(size=(4, 32, 2)), jnp.zeros(2)
+    tx = jaxcurv.kfac(loss, (x[0], x[0, :, 0]))
+    (w, state), found = jax.lax.scan(stepper(tx, loss), (w, tx.init(w)), (x, x[..., 0]))
+    assert found.max() < 1 and 0 < w[0] <= 0.004
+    assert state.count == 4 and state.skipped == 0
+
+
+@pytest.mark.slow
+def test_a_log_rate_survives_its_first_step_by_much_newer_factors():
+    assert not any(tasks.check(11009).values())

@@ -86,19 +86,21 @@ def _advanced(state: Any, curvature: Curvature, good: Array) -> Any:
     )
 
 
-def _restarted(state: KfacState, old: KfacState, flag: Array) -> KfacState:
-    """`state`, or on this `flag` one that counts the step and has learnt nothing from it."""
-    now = state.curvature
+def _after_trial(state: KfacState, old: KfacState, measured: Measured) -> KfacState:
+    """A step that the trial replaces still counts, and the next one is tried too."""
+    now, again = state.curvature, measured.replaced
     curvature = now._replace(
-        weight=jnp.where(flag, 0, now.weight),
-        statistics_due=jnp.where(flag, old.count, now.statistics_due),
-        inverses_due=jnp.where(flag, old.count, now.inverses_due),
+        # The factors of an oversized output layer are forgotten.
+        weight=jnp.where(measured.excess > 0, 0, now.weight),
+        statistics_due=jnp.where(again, old.count, now.statistics_due),
+        inverses_due=jnp.where(again, old.count, now.inverses_due),
     )
     return state._replace(
-        count=jnp.where(flag, old.count + 1, state.count),
-        skipped=jnp.where(flag, old.skipped, state.skipped),
-        feedback=keep_unless(flag, old.feedback, state.feedback),
+        count=jnp.where(again, optax.safe_increment(old.count), state.count),
+        skipped=jnp.where(again, old.skipped, state.skipped),
         curvature=curvature,
+        reduction_ratio=measured.ratio,
+        feedback=measured.feedback,
     )
 
 
@@ -236,7 +238,7 @@ class Descent:
         shards = Shards.of(list(grads.values()))
         masked = set(selection("mask", self.mask, params)) & grads.keys()
         stacks = Stacks(source.stacks.layout, source.outline, grads, tables_apart=shards is None)
-        rescales = self.rule.for_roles(roles).rescales and bool(roles.linear & grads.keys())
+        rule = self.rule.for_roles(roles)
         # Both branches take the step. Compiled, it is traced once for the two.
         step = jax.jit(
             divided(functools.partial(self._step, stacks, roles, shards, masked), shards)
@@ -253,28 +255,30 @@ class Descent:
                 momentum={},
             )
             excess = jnp.zeros_like(state.damping)
+            measured = kept = Measured(state.reduction_ratio, state.feedback, excess, good & False)
             if source.loss is not None and inverted is not None:
                 # The cost is two forward passes, so it is paid only when the factors are inverted.
-                first = start.is_open(old.count, old.feedback) & rescales
-                trial = Trial(source, stacks, roles, self.rule, weights, grads, stacked)
-                kept = Measured(state.reduction_ratio, state.feedback, excess)
+                trial = Trial(source, stacks, roles, rule, old.feedback, weights, grads, stacked)
+                first = trial.is_first(old.count)
                 measure = functools.partial(trial.measure, curvature.statistics, kept, good, first)
-                ratio, feedback, excess = lax.cond((good & inverted) | first, measure, lambda: kept)
-                state = state._replace(reduction_ratio=ratio, feedback=feedback)
-                state = _restarted(state, old, excess > 0) if rescales else state
+                measured = lax.cond((good & inverted) | first, measure, lambda: kept)
+                state = _after_trial(state, old, measured)
             # Steps that overshoot by fresh factors would otherwise refresh them without end.
             leaps &= good & ~refresher.is_recent(curvature, now)
             hurried = refresher.hurried(state.curvature, leaps, state.count)
-            return stacked, rate, good & (excess == 0), excess, state._replace(curvature=hurried)
+            return stacked, rate, good, measured[2:], state._replace(curvature=hurried)
 
         wakes = replicated(functools.partial(small_inputs.woken, source.stacks))
         woken = wakes(old.curvature.inverses, grads, old.momentum)
         curvature = refresher.hurried(old.curvature, woken, old.count)
-        stacked, rate, good, excess, state = refresher.update(curvature, source, now, advance)
+        stacked, rate, good, (excess, replaced), state = refresher.update(
+            curvature, source, now, advance
+        )
         steps = stacks.by_parameter(stacked, grads)
-        if rescales:
+        if rule.guards:
             share = start.share(old.count, excess) * (given_or(self.schedule, old.count, 1) > 0)
-            steps = start.scaled(excess > 0, share, roles.linear, weights, steps)
+            steps = start.scaled(replaced, share, roles.linear, weights, steps)
+            good &= ~replaced
         shrink = jnp.where(good, rate * checks.at_step(self.weight_decay, old.count), 0)
         # The compiler may not drop a product with zero.
         decays = not isinstance(self.weight_decay, int | float) or self.weight_decay != 0

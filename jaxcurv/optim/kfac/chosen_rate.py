@@ -56,7 +56,7 @@ class ChosenRate(steps.StepRule):
     orthogonalizes = True
 
     @property
-    def rescales(self) -> bool:
+    def guards(self) -> bool:
         return self.trust_radius is None and self.norm_constraint is None
 
     def for_roles(self, roles: Roles) -> "ChosenRate":
@@ -119,7 +119,7 @@ class ChosenRate(steps.StepRule):
         """Each matrix's longest step, over Newton's."""
         # An output layer would fit a batch of fewer rows than inputs exactly, noise and all.
         inputs = np.maximum(stacks.shapes[:, 0], ENOUGH_ROWS)
-        quiet = jnp.clip(jnp.sqrt(proposal.rows / inputs), _steadiness(proposal), 1)
+        quiet = jnp.clip(jnp.sqrt(proposal.rows / inputs), _steadiness(proposal) ** 2, 1)
         usual = jnp.where(stacks.among(roles.linear - roles.tables), quiet, 1)
         return jnp.where(proposal.orthogonal, OVERSTEP, usual)
 
@@ -159,7 +159,7 @@ class ScoredRate(ChosenRate):
     A policy or a wave function draws its own data, so it has none to overfit.
     """
 
-    orthogonalizes = rescales = False
+    orthogonalizes = guards = False
 
     def _over_newton(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Array:
         return jnp.full_like(proposal.rows, OVERSTEP)

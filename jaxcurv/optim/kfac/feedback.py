@@ -50,18 +50,25 @@ class Feedback(NamedTuple):
         steady = jnp.minimum(self.gain * jnp.exp((share * s - STEADY) / 2), most)
         return jnp.maximum(usual, steady).astype(self.gain.dtype)
 
+    def halved(self) -> "Feedback":
+        return self._replace(gain=jnp.maximum(self.gain / 2, FIRST_GAIN**2))
+
+    def refuses(self, loss: Array, after: Array) -> Array:
+        """Whether a step raises its batch's `loss` by more than a whole loss, and can be halved."""
+        ruins = jnp.isfinite(loss) & ~(after - loss <= jnp.maximum(self.scale, abs(loss)))
+        return ruins & (self.gain > FIRST_GAIN**2)
+
     def after_loss(self, loss: Array, ratio: Array, scale: Array) -> "Feedback":
         """Takes in a batch's loss, its step's reduction ratio, and its `scale` as a first loss."""
         scale = scale.astype(self.first_loss.dtype)
         # The targets may grow, and a loss that can be negative may start near zero. One batch may
         # be odd, so a rise counts once two measurements show it.
         first = jnp.maximum(self.first_loss, jnp.minimum(scale, self.recent_loss))
-        # A rise of less than the predicted fall says little, since momentum serves other batches.
-        gain = jnp.where(ratio < -1, self.gain / 2, self.gain)
         return Feedback(
             jnp.where(self.first_loss > 0, first, scale),
             jnp.maximum(abs(loss), self.recent_loss / DECADE),
-            jnp.maximum(gain, FIRST_GAIN**2),
+            # A rise of less than the predicted fall says little: momentum serves other batches.
+            jnp.where(ratio < -1, self.halved().gain, self.gain),
         )
 
 

@@ -73,8 +73,8 @@ class StepRule(abc.ABC):
     orthogonalizes = False
 
     @property
-    def rescales(self) -> bool:
-        """Whether an output layer that starts far too large is first scaled down."""
+    def guards(self) -> bool:
+        """Whether a trial may refuse a step, or scale down an oversized output layer instead."""
         return False
 
     def for_roles(self, roles: Roles) -> "StepRule":
