@@ -237,9 +237,9 @@ def test_later_batches_may_differ_from_an_abstract_example():
     assert history[-1] < history[0]
 
 
-# A chosen rate adds 8 to orthogonalise the inner layer, two to bound the logits' change, and one
+# A chosen rate adds 6 to orthogonalise the inner layer, two to bound the logits' change, and one
 # to bound the rows of small inputs.
-@pytest.mark.parametrize(("rate", "more"), [(0.1, 0), (None, 11)])
+@pytest.mark.parametrize(("rate", "more"), [(0.1, 0), (None, 9)])
 def test_steps_between_refreshes_cost_two_products_a_layer(rate, more):
     tx = jaxcurv.kfac(loss_fn, (X, Y), learning_rate=rate)
     jaxpr = jax.make_jaxpr(tx.update)(PARAMS, tx.init(PARAMS), PARAMS, loss_args=(X, Y))

@@ -118,6 +118,7 @@ class ChosenRate(steps.StepRule):
     def _over_newton(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Array:
         """Each matrix's longest step, over Newton's."""
         # An output layer would fit a batch of fewer rows than inputs exactly, noise and all.
+        # The gradients of a few rows often agree by chance, hence the square.
         inputs = np.maximum(stacks.shapes[:, 0], ENOUGH_ROWS)
         quiet = jnp.clip(jnp.sqrt(proposal.rows / inputs), _steadiness(proposal) ** 2, 1)
         usual = jnp.where(stacks.among(roles.linear - roles.tables), quiet, 1)

@@ -26,7 +26,7 @@ _APART = 128
 # The work that padding may add to a product of small matrices, which then compile once.
 _SLACK = 48**3
 
-# These products need full precision: the polynomial magnifies an eigenvalue that rounding made negative.
+# These products need full precision, since `p` magnifies an eigenvalue that rounding made negative.
 _times = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
