@@ -1,4 +1,4 @@
-"""The race's models and data, in plain JAX. Held-out tasks had no say in `kfac`'s defaults."""
+"""The race's models and data, in plain JAX. `kfac` was not tuned on the held-out tasks."""
 
 import functools
 import pathlib

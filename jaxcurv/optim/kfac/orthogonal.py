@@ -15,7 +15,7 @@ from jaxcurv._core import kernels, linalg
 
 # A singular value `σ` becomes `σ p(2σ² - 1)`. `p` is the minimax polynomial of degree 8 that brings
 # the range from 0.035 to 1.02 within 41% of 1. A higher degree costs more time than it saves steps.
-# It takes three products in the form of Sastre (2018): with `z = y²(y² + c₀y)`,
+# In this form it takes three products: with `z = y²(y² + c₀y)`,
 # `p(y) = c₁((z + c₂y + c₃y²)(z + c₄ + c₅y²) + c₆ + c₇y + c₈y²)`.
 _C = (
     *(-0.47182647459, 81.996955639, 0.50535028723, -0.88057831332, 0.20035130757),
