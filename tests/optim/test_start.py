@@ -97,3 +97,22 @@ def test_the_rest_learns_if_a_chain_freezes_the_output_layer():
 @pytest.mark.parametrize("seed", [6, 36, 641, 669, 10536])
 def test_generated_tasks_that_start_far_out_end_near_adam(seed):
     assert not any(tasks.check(seed).values())
+
+
+@pytest.mark.slow
+def test_replicas_scale_the_layer_as_one_device_does():
+    x, y = X[:30], 1e-4 * Y[:30]
+    tx = jaxcurv.kfac(squares, (x[0, :8], y[0, :8]), mode="exact", axis_name="data")
+
+    def step(carry, batch):
+        grads = jax.lax.pmean(jax.grad(squares)(carry[0], *batch), "data")
+        updates, state = tx.update(grads, carry[1], carry[0], loss_args=batch)
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    def run(*batches):
+        return jax.lax.scan(step, (START, tx.init(START)), batches)[0][0]["head"]
+
+    found = jax.pmap(run, "data")(*(np.stack(np.split(z, 2, 1)) for z in (x, y)))
+    alone, _, _ = path(jaxcurv.kfac(squares, (x[0], y[0]), mode="exact"), squares, START, x, y)
+    assert abs(found).max() < 1e-3
+    np.testing.assert_allclose(found, [alone["head"][-1]] * 2, rtol=1e-2, atol=1e-7)
