@@ -83,7 +83,7 @@ def test_each_diagonal_block_of_the_short_side_is_a_matrix_of_its_own(x64):
     direction = natural(u, a, scipy.linalg.block_diag(*gs))
     found = compiled(direction[None], u[None], a[None], np.zeros((1, 8, 3)))[0]
     expected = [by_svd(x, a, g) for x, g in zip(np.split(u, [3, 6], 1), gs, strict=True)]
-    np.testing.assert_allclose(found, np.hstack(expected), rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(found, np.hstack(expected), rtol=1e-7, atol=1e-7)
 
 
 def test_a_product_with_a_negative_eigenvalue_leaves_the_direction_as_it_is():
