@@ -60,7 +60,7 @@ class KfacState(NamedTuple):
     Attributes:
         learning_rate: That of the last step: the one given, or the one chosen.
         reduction_ratio: By how much the last measured step lowered its batch's loss, over what the
-            quadratic model predicted. It is 1 until the first measurement.
+            quadratic model predicted. It is 1 until a step has been measured.
         feedback: What else those measurements have shown.
         momentum: The decaying sum of gradients, by parameter.
     """
@@ -88,13 +88,9 @@ def _advanced(state: Any, curvature: Curvature, good: Array) -> Any:
 
 def _after_trial(state: KfacState, old: KfacState, measured: Measured) -> KfacState:
     """A step that the trial replaces still counts, and the next one is tried too."""
-    now, again = state.curvature, measured.replaced
-    curvature = now._replace(
-        # The factors of an oversized output layer are forgotten.
-        weight=jnp.where(measured.excess > 0, 0, now.weight),
-        statistics_due=jnp.where(again, old.count, now.statistics_due),
-        inverses_due=jnp.where(again, old.count, now.inverses_due),
-    )
+    # The factors of an oversized output layer are forgotten.
+    weight, again = jnp.where(measured.excess > 0, 0, state.curvature.weight), measured.replaced
+    curvature = state.curvature._replace(weight=weight).due_if(again, old.count)
     return state._replace(
         count=jnp.where(again, optax.safe_increment(old.count), state.count),
         skipped=jnp.where(again, old.skipped, state.skipped),
@@ -266,12 +262,13 @@ class Descent:
             # Steps that overshoot by fresh factors would otherwise refresh them without end.
             leaps &= good & ~refresher.is_recent(curvature, now)
             hurried = refresher.hurried(state.curvature, leaps, state.count)
-            return stacked, rate, good, measured[2:], state._replace(curvature=hurried)
+            state = state._replace(curvature=hurried)
+            return stacked, rate, good, measured.excess, measured.replaced, state
 
         wakes = replicated(functools.partial(small_inputs.woken, source.stacks))
         woken = wakes(old.curvature.inverses, grads, old.momentum)
         curvature = refresher.hurried(old.curvature, woken, old.count)
-        stacked, rate, good, (excess, replaced), state = refresher.update(
+        stacked, rate, good, excess, replaced, state = refresher.update(
             curvature, source, now, advance
         )
         steps = stacks.by_parameter(stacked, grads)

@@ -43,6 +43,13 @@ class Curvature(NamedTuple):
     statistics_due: Array
     inverses_due: Array
 
+    def due_if(self, flag: Array, count: Array) -> "Curvature":
+        """On this `flag`, an estimate and an inversion are both due at `count`."""
+        return self._replace(
+            statistics_due=jnp.where(flag, count, self.statistics_due),
+            inverses_due=jnp.where(flag, count, self.inverses_due),
+        )
+
 
 class Occasion(NamedTuple):
     """The step at which the curvature is asked for.
@@ -99,8 +106,7 @@ class Refresher:
         """`state`, with a refresh due at `count` if it is `stale` and no period is given."""
         if self.statistics_period is not None or self.inverse_period is not None:
             return state
-        due = (jnp.where(stale, count, x) for x in (state.statistics_due, state.inverses_due))
-        return state._replace(statistics_due=next(due), inverses_due=next(due))
+        return state.due_if(stale, count)
 
     def update(
         self,
