@@ -23,9 +23,9 @@ from jaxcurv.optim.kfac.momentum import Momentum
 from jaxcurv.optim.kfac.preconditioner import FactorInverses, squared_output_change, squared_outputs
 from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.running import RunningFactors
+from jaxcurv.optim.kfac.saturation import even_odds
 from jaxcurv.optim.kfac.stacks import Stacks
-from jaxcurv.optim.kfac.steps import GivenRate, Proposal
-from jaxcurv.optim.kfac.tails import Tails, even_odds
+from jaxcurv.optim.kfac.steps import GivenRate, Outputs, Proposal
 from tests.dense_answers import assert_close, normal
 
 A, G = (x @ x.mT for x in (normal(1, 3, 5), normal(1, 2, 5)))
@@ -164,21 +164,21 @@ def test_a_head_that_is_split_in_two_is_still_linear():
 
 
 @pytest.mark.parametrize(
-    ("plain", "saturating", "exponential"),
+    ("plain", "saturating"),
     [
-        (optax.softmax_cross_entropy, 1, 1),
-        (optax.sigmoid_binary_cross_entropy, 1, 1),
-        (optax.sigmoid_focal_loss, 1, 1),
-        (lambda z, y: jnp.exp(z) - y * z, 0, 1),
-        (optax.l2_loss, 0, 0),
-        (optax.huber_loss, 0, 0),
-        (optax.log_cosh, 0, 0),
+        (optax.softmax_cross_entropy, 1),
+        (optax.sigmoid_binary_cross_entropy, 1),
+        (optax.sigmoid_focal_loss, 1),
+        (lambda z, y: jnp.exp(z) - y * z, 0),
+        (optax.l2_loss, 0),
+        (optax.huber_loss, 0),
+        (optax.log_cosh, 0),
     ],
 )
-def test_the_tails_of_a_users_own_loss_are_measured(plain, saturating, exponential):
+def test_whether_a_users_own_loss_saturates_is_measured(plain, saturating):
     options = Options(lambda z, y: losses.convex(plain)(z, y).mean(), "exact_GGN")
     plan = options.plan(jnp.ones((7, 5)), (jnp.full((7, 5), 0.2),))
-    assert Roles.of(plan).tails == (saturating, exponential)
+    assert Roles.of(plan).saturating == saturating
 
 
 def test_the_output_change_is_that_of_the_rows_behind_the_factor(x64):
@@ -190,19 +190,19 @@ def test_the_output_change_is_that_of_the_rows_behind_the_factor(x64):
     assert_close(squared_outputs(a[None], direction).sum(), expected**2)
 
 
-def rates(rule, loss=1.0, rows=4.0, tails=(0, 0), linear=(), scored=False, **given):
+def rates(rule, loss=1.0, rows=4.0, saturating=0, linear=(), scored=False, **given):
     """A rule's answer for one matrix, at a gain of 1, a momentum of 0.9 and a first loss of 1."""
     numbers = {"length": 1.0, "quadratic": 1e-6, "weights": 0.0}
-    change, terms = jnp.full(1, given.pop("output_change", 1.0)), given.pop("terms", 1)
+    outputs, terms = given.pop("outputs", (0.0, 1e-9, 1.0)), given.pop("terms", 1)
     proposal = Proposal(
         count=jnp.array(100),
         feedback=Feedback(*jnp.array([1.0, loss, 1.0])),
-        outputs=lambda: (0 * change, change),
+        outputs=lambda: Outputs(*jnp.array(outputs)[:, None]),
         agreement=given.pop("agreement", 0.0),
         orthogonal=np.full(1, given.pop("orthogonal", False)),
         **{k: jnp.full(1, x) for k, x in (numbers | given | {"rows": rows}).items()},
     )
-    roles = Roles(frozenset(), frozenset(linear), terms, scored, Tails(*tails))
+    roles = Roles(frozenset(), frozenset(linear), terms, scored, saturating)
     return rule.for_roles(roles).rates(STACKS, roles, proposal)
 
 
@@ -241,17 +241,22 @@ def test_the_radius_follows_the_batchs_noise_and_the_weights_size(x64):
 
 
 def test_only_a_loss_that_saturates_slows_down_as_it_is_fitted(x64):
-    def ratio(tails):
-        late, early = (rate(length=1e3, loss=x, tails=tails) for x in (1e-4, 1e-2))
+    def ratio(share):
+        late, early = (rate(length=1e3, loss=x, saturating=share) for x in (1e-4, 1e-2))
         return late / early
 
-    assert_close([ratio((0, 0)), ratio((0.5, 0.5)), ratio((1, 1))], [1, 0.1, 0.01])
+    assert_close([ratio(0), ratio(0.5), ratio(1)], [1, 0.1, 0.01])
 
 
-def test_an_output_layer_is_bounded_by_its_outputs_and_only_under_an_exponential_loss(x64):
-    assert rate(linear="w", length=1e9, output_change=1e9) == rate(linear="w")
-    changes = [x * rate(linear="w", tails=(0, 1), output_change=x, length=x**2) for x in (1e2, 1e4)]
-    assert changes[0] == pytest.approx(changes[1]) and changes[0] < 1
+def test_an_output_layer_is_bounded_in_the_outputs_own_units(x64):
+    def moved(size=0.0, change=1e6, curvature=1.0, **case):
+        return change * rate(linear="w", outputs=(size, change, curvature**0.5), **case)
+
+    assert_close([moved(change=1e9), moved(length=1e9)], [moved()] * 2)
+    # Outputs in units a thousand times as small have a millionth of the curvature.
+    assert_close(moved(curvature=1e-6), 1000 * moved())
+    assert_close(moved(size=1e3), 10 * moved(size=1e2))
+    assert moved() < 1 and moved(curvature=0.0) == 1e6 * rate(linear="w")
 
 
 def test_shrinking_offsets_the_growth_from_a_noisy_step(x64):
@@ -260,14 +265,14 @@ def test_shrinking_offsets_the_growth_from_a_noisy_step(x64):
     assert 0.5 * moved**2 < found.shrinking <= moved**2
     for case in {"linear": "w"}, {"length": np.inf}, {"rows": 1e6}:
         assert rates(chosen(), **case).shrinking == 0
-    few, many = (rates(chosen(), rows=1e6, tails=(1, 1), terms=n).shrinking for n in (1, V.size))
+    few, many = (rates(chosen(), rows=1e6, saturating=1, terms=n).shrinking for n in (1, V.size))
     assert few > many == 0
     assert rates(chosen(0.01)).shrinking is rates(chosen(), scored=True).shrinking is None
 
 
 def test_the_damping_falls_with_a_squared_error_and_outlasts_a_cross_entropys_curvature():
     def scale(recent, saturating):
-        roles = Roles(frozenset(), frozenset(), 1, False, Tails(saturating, saturating))
+        roles = Roles(frozenset(), frozenset(), 1, False, saturating)
         return chosen().damping_scale(roles, Feedback(*jnp.float32([2, recent, 1])))
 
     assert scale(2, 0) == scale(2, 1) == scale(50, 1) == 1
@@ -291,7 +296,7 @@ def test_even_odds_are_the_cross_entropies_at_outputs_of_zero():
 
 def test_a_first_loss_counts_as_even_odds_at_most_as_far_as_it_saturates(x64):
     def scale(loss, saturating):
-        roles = Roles(frozenset(), frozenset(), 1, False, Tails(saturating, saturating))
+        roles = Roles(frozenset(), frozenset(), 1, False, saturating)
         return chosen().loss_scale(jnp.array(loss), roles, jnp.array(2.0))
 
     assert_close([scale(200.0, share) for share in (0, 0.5, 1)], [200, 20, 2])

@@ -65,17 +65,21 @@ class ChosenRate(steps.StepRule):
     def batch_part(self, rows: Array) -> Array:
         return jnp.minimum(rows / WHOLE_BATCH, 1)
 
+    def stretch(self, rows: Array, feedback: Feedback) -> Array:
+        """One large batch gives good factors, and costs much. An exact fit needs fresh ones."""
+        return 1 + feedback.remaining * _fullness(rows) ** 2
+
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
         """An exact fit has little noise to hold back, so the damping falls with the loss.
 
         Where the curvature falls with the loss too, it would take the damping down with it and
         let single examples' noise be fitted. There the multiplier undoes that fall.
         """
-        return feedback.remaining ** (1 - 2 * roles.tails.saturating)
+        return feedback.remaining ** (1 - 2 * roles.saturating)
 
     def loss_scale(self, loss: Array, roles: Roles, even_odds: Array) -> Array:
         """Unscaled features start far above even odds, and that fall is no sign of a fit."""
-        return loss * jnp.minimum(linalg.ratio(even_odds, loss), 1) ** roles.tails.saturating
+        return loss * jnp.minimum(linalg.ratio(even_odds, loss), 1) ** roles.saturating
 
     def row_weights(self, inverse: Array) -> Array | float:
         """An input in small units needs large weights, which must not use up the radius."""
@@ -93,7 +97,7 @@ class ChosenRate(steps.StepRule):
         most, share = 1 / (newton * decline), given_or(self.schedule, count, 1)
         gain = feedback.next_gain(proposal.agreement, share, most)
         stride = gain * decline
-        left = feedback.recent_loss * jnp.sqrt(_fullness(proposal).max())
+        left = feedback.recent_loss * jnp.sqrt(_fullness(proposal.rows).max())
         chosen = jnp.minimum(LOSS_SHARE * feedback.scale, left)
         chosen = jnp.where(chosen > 0, chosen, jnp.inf)
         bound = given_or(self.norm_constraint, count, chosen * stride**2)
@@ -134,9 +138,9 @@ class ChosenRate(steps.StepRule):
         parts = np.minimum(DECADE * stacks.shapes.min(1) / stacks.shapes.max(1), 1)
         layers = jnp.maximum(linalg.ratio(jnp.sum(rows * parts), rows.max()), 1)
         # Once the data are separated, Newton's step widens the margins at a constant pace.
-        unfitted = proposal.feedback.remaining**roles.tails.saturating
+        unfitted = proposal.feedback.remaining**roles.saturating
         least = jnp.minimum(gain, 1) * _steadiness(proposal)
-        quiet = jnp.clip(stride * jnp.sqrt(_fullness(proposal)), least, 1)
+        quiet = jnp.clip(stride * jnp.sqrt(_fullness(proposal.rows)), least, 1)
         return RADIUS * unfitted * quiet / jnp.sqrt(layers)
 
     def _shrinking(
@@ -147,8 +151,8 @@ class ChosenRate(steps.StepRule):
         `moved` is each step's length over its matrix's size.
         """
         # A label is noisy even in a large batch, unless there is one for each of the weights.
-        of_labels = roles.tails.saturating * (1 - roles.terms / stacks.shapes.prod(1))
-        noise = proposal.feedback.remaining * jnp.maximum(1 - _fullness(proposal), of_labels)
+        of_labels = roles.saturating * (1 - roles.terms / stacks.shapes.prod(1))
+        noise = proposal.feedback.remaining * jnp.maximum(1 - _fullness(proposal.rows), of_labels)
         # A direction whose length overflows has a rate of 0, and their product is NaN.
         spared = stacks.among(roles.linear) | stacks.is_vector | jnp.isnan(moved)
         return jnp.where(spared, 0, noise * moved**2)
@@ -174,9 +178,9 @@ class ScoredRate(ChosenRate):
         return None
 
 
-def _fullness(proposal: Proposal) -> Array:
-    """Each matrix's rows, as a share of those beyond which a batch's noise hardly matters."""
-    return jnp.minimum(proposal.rows / ENOUGH_ROWS, 1)
+def _fullness(rows: Array) -> Array:
+    """`rows`, as a share of those beyond which a batch's noise hardly matters."""
+    return jnp.minimum(rows / ENOUGH_ROWS, 1)
 
 
 def _steadiness(proposal: Proposal) -> Array:
@@ -187,16 +191,18 @@ def _steadiness(proposal: Proposal) -> Array:
 def _output_limit(
     stacks: Stacks, roles: Roles, proposal: Proposal, newton: Array, radius: Array, usual: Array
 ) -> Array:
-    """The largest rate of an output layer, whose trust region is one of the outputs themselves.
+    """The largest rate of an output layer: the `usual` one, until a loss is measured.
 
-    They are linear in its step, so their inputs' units play no part. Only the loss's own curvature
-    can mislead, as far as it is exponential in them.
+    Then its trust region is one of the outputs themselves. They are linear in its step, so their
+    inputs' units play no part. Their own unit is the distance `√(loss / curvature)`, which is a
+    residual's length for squares, and a few units for each logit.
     """
-    outputs, change = proposal.outputs()
-    size = jnp.maximum(np.sqrt(stacks.shapes[:, 1]), outputs / steps.GROWN)
-    trusted = linalg.ratio(OUTPUT_RADIUS * radius * size, roles.tails.exponential * change, jnp.inf)
+    outputs, feedback = proposal.outputs(), proposal.feedback
+    unit = linalg.ratio(jnp.sqrt(feedback.recent_loss), outputs.root_curvature, jnp.inf)
+    size = jnp.maximum(unit, outputs.size) / steps.GROWN
+    trusted = linalg.ratio(OUTPUT_RADIUS * radius * size, outputs.change, jnp.inf)
     # Far out, a robust loss has hardly any curvature. So the fall that the gradient predicts is at
-    # most a like share of the loss, once that is measured.
-    share = OUTPUT_RADIUS * RADIUS * jnp.sqrt(_fullness(proposal)) * proposal.feedback.gain.clip(1)
-    whole, fall = share.clip(max=1) * proposal.feedback.scale, newton * proposal.quadratic
-    return jnp.minimum(trusted, jnp.where(whole > 0, linalg.ratio(whole, fall, jnp.inf), usual))
+    # most a like share of the loss.
+    share = OUTPUT_RADIUS * RADIUS * jnp.sqrt(_fullness(proposal.rows)) * feedback.gain.clip(1)
+    falls = linalg.ratio(share.clip(max=1) * feedback.scale, newton * proposal.quadratic, jnp.inf)
+    return jnp.where(feedback.recent_loss > 0, jnp.minimum(trusted, falls), usual)

@@ -52,15 +52,17 @@ def orthogonalized(blocks: Sequence[tuple[Array, Array, Array, Array]]) -> list[
         d, u = (_parts(x, 2 - wide, (a if wide else g).shape[2]) for x in (d, u))
         parts.append((d, wide))
         products.append(linalg.einsum("sji,ski->sjk" if wide else "sij,sik->sjk", u, d))
-    roots: dict[int, Array] = {}
+    roots: dict[int, tuple[Array, Array]] = {}
     for group in kernels.groups(products, 3, _SLACK, lambda n: n < _APART or object()):
         own = [products[i] for i in group]
-        roots.update(
-            zip(group, kernels.apart(_inverse_root(kernels.together(own)), own), strict=True)
-        )
+        root, scale = _inverse_root(kernels.together(own))
+        scales = kernels.apart(scale, [x[:, 0, 0] for x in own])
+        roots.update(zip(group, zip(kernels.apart(root, own), scales, strict=True), strict=True))
     results = []
     for i, (d, wide) in enumerate(parts):
-        x = linalg.on_rows(roots[i], d, transpose=True) if wide else _times(d, roots[i])
+        root, scale = roots[i]
+        x = linalg.on_rows(root, d, transpose=True) if wide else _times(d, root)
+        x = jnp.where(scale[:, None, None] > 0, linalg.scale(x, scale), d)
         shape = blocks[i][0].shape
         x = jnp.moveaxis(x.reshape(shape[0], -1, *x.shape[1:]), 1, 2 - wide)
         results.append(linalg.join(x, 2 - wide, shape[2 - wide]))
@@ -72,19 +74,22 @@ def _parts(x: Array, axis: int, size: int) -> Array:
     return lax.collapse(jnp.moveaxis(linalg.cut(x, axis, size), axis, 1), 0, 2)
 
 
-def _inverse_root(s: Array) -> Array:
-    """`Q ∝ S^(-1/2)` with `tr(SQ²) = tr S`, or the identity where rounding has spoilt it."""
+def _inverse_root(s: Array) -> tuple[Array, Array]:
+    """`Q ∝ S^(-1/2)`, and the `c` with `c² tr(SQ²) = tr S`, or 0 where rounding has spoilt `Q`."""
     identity = jnp.eye(s.shape[1], dtype=s.dtype)[None]
     # Dividing by the trace first keeps the squares within the dtype's range.
-    s = linalg.ratio(s, linalg.trace(s)[:, None, None])
+    s = linalg.scale(s, linalg.ratio(1, linalg.trace(s)))
     square = _times(s, s)
     scale = linalg.ratio(1, jnp.sqrt(linalg.trace(square)))[:, None, None]
     y = 2 * scale * s - identity
     y2 = 4 * scale**2 * square - 2 * y - identity
-    z = _times(y2, y2 + _C[0] * y)
+    # Each operand of a product is a pass over memory, and a square has only one.
+    root = y2 + _C[0] / 2 * y
+    z = _times(root, root) - _C[0] ** 2 / 4 * y2
     high = _times(z + _C[2] * y + _C[3] * y2, z + _C[4] * identity + _C[5] * y2)
-    q = _C[1] * (high + _C[6] * identity + _C[7] * y + _C[8] * y2)
+    q = high + _C[6] * identity + _C[7] * y + _C[8] * y2
     half = _times(s, q)
-    total = scale * jnp.sum(half * q.mT, (1, 2), keepdims=True)
-    sound = (total > 0) & (total < 2 * s.shape[1]) & (linalg.trace(half)[:, None, None] > 0)
-    return jnp.where(sound, q * jnp.sqrt(linalg.ratio(scale, total)), identity)
+    total = jnp.sum(half * q.mT, (1, 2))
+    bounded = _C[1] ** 2 * scale[:, 0, 0] * total < 2 * s.shape[1]
+    sound = (total > 0) & bounded & (linalg.trace(half) > 0)
+    return q, sound * lax.rsqrt(jnp.where(sound, total, 1))

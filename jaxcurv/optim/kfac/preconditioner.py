@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxcurv._core import kernels, linalg
 from jaxcurv._core.replicas import AxisName
+from jaxcurv._core.shards import Shards, pinned
 from jaxcurv._matrices.blocks import Kronecker
 from jaxcurv.optim.kfac.inverses import invert, is_sound, shifted
 from jaxcurv.optim.kfac.stacks import Named, Stacks
@@ -49,6 +50,19 @@ class FactorInverses:
     def apply(self, state: Inverses, v: Named) -> Named:
         """`F⁻¹v` for the stacked `v`: two matrix products for each stack."""
         return {k: Kronecker(**state[k]).multiply(x) for k, x in v.items()}
+
+
+def precondition(
+    preconditioner: FactorInverses, stacks: Stacks, state: Inverses, v: Named, shards: Shards | None
+) -> tuple[Named, Named, Array]:
+    """The stacked `v` and `F⁻¹v`, and each matrix's share of `vᵀF⁻¹v`, inside `divided`.
+
+    A NaN or an infinity anywhere in either vector reaches the shares.
+    """
+    # Each matrix moves to the device that has its factors.
+    v = pinned(stacks.gather(v), shards)
+    direction = pinned(preconditioner.apply(state, v), shards)
+    return v, direction, stacks.inner(direction, v)
 
 
 def _where_sound(new: Kronecker, old: Named) -> Named:

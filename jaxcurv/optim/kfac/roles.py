@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from jaxcurv._core import replicas
 from jaxcurv._layers.plan import Plan
 from jaxcurv._tracing import axes
 from jaxcurv._tracing.graph import Node, before, lengths, needed
 from jaxcurv._tracing.model import Model
-from jaxcurv.optim.kfac.tails import Tails, shares
+from jaxcurv.optim.kfac import saturation
 
 _REARRANGING = {
     *("reshape", "transpose", "squeeze", "slice", "split", "broadcast_in_dim"),
@@ -27,14 +28,14 @@ class Roles:
         linear: Those in which the marked outputs are affine, such as an output layer's.
         terms: The number of marked losses in a batch, over all replicas, padding included.
         scored: Whether a marked loss is a score function, whose value says nothing about a step.
-        tails: How the losses' curvature changes with their outputs.
+        saturating: The share of the losses whose curvature vanishes as they fall.
     """
 
     tables: frozenset[str]
     linear: frozenset[str]
     terms: int
     scored: bool
-    tails: Tails
+    saturating: Any
 
     @classmethod
     def of(cls, plan: Plan, weighed: bool = False, axis_name: replicas.AxisName = None) -> "Roles":
@@ -51,7 +52,7 @@ class Roles:
             linear=_linear(plan.model),
             terms=terms * replicas.replica_count(axis_name),
             scored=any(mark.loss.scored for mark in plan.model.marks),
-            tails=shares(plan.model, weighed, axis_name),
+            saturating=saturation.share(plan.model, weighed, axis_name),
         )
 
 

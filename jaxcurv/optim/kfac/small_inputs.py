@@ -12,9 +12,10 @@ from jax import Array
 
 from jaxcurv._core import kernels, linalg
 from jaxcurv._matrices.blocks import Kronecker
+from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.preconditioner import Inverses
-from jaxcurv.optim.kfac.stacks import Named, Stacks
+from jaxcurv.optim.kfac.stacks import Named, Stack, Stacks
 
 # An input is small if its entry on `A⁻¹`'s diagonal is this many times the least.
 SMALL = DECADE**2
@@ -77,13 +78,14 @@ def shares(
     return found
 
 
-def limited(step: Array, share: Array, factor: Array, biased: np.ndarray) -> Array:
-    """That `share` of each row of a stack's `step`. `factor` is its `A`."""
-    share = share.astype(step.dtype)
-    if linalg.is_blocked(factor) or not biased.any():
+def limited(step: Array, share: Array, stack: Stack, statistics: Statistics) -> Array:
+    """That `share` of each row of a `stack`'s `step`."""
+    share, inputs = share.astype(step.dtype), [statistics[x.name]["a"] for x in stack.members]
+    biased = np.repeat([x.bias is not None for x in stack.members], [len(a) for a in inputs])
+    if linalg.is_blocked(inputs[0]) or not biased.any():
         return step * share[:, :, None]
     # The bias was to undo what the whole step does to the inputs' means.
-    means = linalg.ratio(factor[:, -1], factor[:, -1, -1:])
-    undone = linalg.einsum("si,sio->so", means * (1 - share), step)
-    bias = biased & (np.arange(step.shape[1]) == step.shape[1] - 1)[None]
+    sums = jnp.concatenate([a[:, -1] for a in inputs])
+    undone = linalg.einsum("si,sio->so", linalg.ratio(sums, sums[:, -1:]) * (1 - share), step)
+    bias = biased[:, None] & (np.arange(step.shape[1]) == step.shape[1] - 1)[None]
     return step * share[:, :, None] + bias[:, :, None] * undone[:, None]

@@ -21,6 +21,20 @@ RUNAWAY_RADIUS = 0.25
 GROWN = 4
 
 
+class Outputs(NamedTuple):
+    """Root mean squares for each output layer, with the inputs `a`, weights `W` and direction `D`.
+
+    Attributes:
+        size: Of `‖aᵀW‖`.
+        change: Of `‖aᵀD‖`.
+        root_curvature: The root of the loss's mean curvature in one output: `√(tr G / width)`.
+    """
+
+    size: Array
+    change: Array
+    root_curvature: Array
+
+
 class Proposal(NamedTuple):
     """What a step rule is asked to scale. From `orthogonal` on, each has an entry for each matrix.
 
@@ -31,8 +45,7 @@ class Proposal(NamedTuple):
         orthogonal: Whether the direction `D` is the orthogonalised form of `F⁻¹u`, or that itself.
         length: `‖D‖`, with the rule's `row_weights`.
         quadratic: The matrix's share of `uᵀF⁻¹u`.
-        outputs: Computes the root mean squares of `‖aᵀW‖` and `‖aᵀD‖`, over the inputs `a` of an
-            output layer with the weights `W`.
+        outputs: Computes what the direction does to the outputs.
         rows: Those in a batch.
         weights: Their norm, likewise.
     """
@@ -43,7 +56,7 @@ class Proposal(NamedTuple):
     orthogonal: np.ndarray
     length: Array
     quadratic: Array
-    outputs: Callable[[], tuple[Array, Array]]
+    outputs: Callable[[], Outputs]
     rows: Array
     weights: Array
 
@@ -83,6 +96,10 @@ class StepRule(abc.ABC):
 
     def batch_part(self, rows: Array) -> Array | float:
         """How much of a whole batch one with these `rows` counts for."""
+        return 1
+
+    def stretch(self, rows: Array, feedback: Feedback) -> Array | float:
+        """A multiplier of the chosen periods, for batches of these `rows`."""
         return 1
 
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:

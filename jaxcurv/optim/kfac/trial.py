@@ -1,10 +1,11 @@
 """Tries a step on its own batch, and compares the loss with what the quadratic model predicted."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxcurv._core import replicas
 from jaxcurv._core.sharding import replicated
@@ -12,12 +13,14 @@ from jaxcurv._core.trees import keep_unless
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim import inputs
 from jaxcurv.optim.kfac import start
+from jaxcurv.optim.kfac.curvature import Curvature
 from jaxcurv.optim.kfac.feedback import Feedback
 from jaxcurv.optim.kfac.roles import Roles
+from jaxcurv.optim.kfac.saturation import even_odds
 from jaxcurv.optim.kfac.sources import Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
+from jaxcurv.optim.kfac.stepper import Point, Step
 from jaxcurv.optim.kfac.steps import StepRule
-from jaxcurv.optim.kfac.tails import even_odds
 
 
 class Measured(NamedTuple):
@@ -35,52 +38,73 @@ class Measured(NamedTuple):
     excess: Array
     replaced: Array
 
+    def applied(self, curvature: Curvature, count: Array) -> Curvature:
+        """Forgets an oversized layer's factors. After a replaced step, the next is tried too."""
+        weight = jnp.where(self.excess > 0, 0, curvature.weight)
+        return curvature._replace(weight=weight).due_if(self.replaced, count)
+
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """A stacked `step` from `weights`, which have the gradients `grads` on the source's batch.
-
-    `before` is the feedback before that step.
-    """
+    """For steps that start `at` a point, whose gradient is that of the source's batch."""
 
     source: Source
     stacks: Stacks
     roles: Roles
     rule: StepRule
-    before: Feedback
-    weights: Named
-    grads: Named
-    step: Named
+    at: Point
 
-    def is_first(self, count: Array) -> Array:
-        """Whether to try an output layer of zeros in place of the step."""
-        able = self.rule.guards and not self.roles.linear.isdisjoint(self.grads)
-        return start.is_open(count, self.before) & able
+    def run(
+        self, step: Step, statistics: Statistics, ratio: Array, inverted: Array | None
+    ) -> Measured:
+        """Keeps the last `ratio` unless the factors were just `inverted`.
 
-    def measure(self, statistics: Statistics, old: Measured, good: Array, first: Array) -> Measured:
-        """Keeps the `old` results unless the step is `good`. The `first` ratio counts as 1."""
-        assert self.source.loss is not None and self.source.plan is not None
-        model, axis_name = self.source.plan.model, self.source.axis_name
+        A trial costs two forward passes, so it is not worth more often.
+        """
+        before = self.at.feedback
+        feedback = keep_unless(step.good, before._replace(gain=step.gain), before)
+        kept = Measured(ratio, feedback, jnp.zeros_like(ratio), step.good & False)
+        if self.source.loss is None or inverted is None:
+            return kept
         if self.roles.scored:
-            # A cost says nothing about a step. The scores' weights are the Fisher metric's unit.
-            unit = sum(abs(w).sum() for w in inputs.scored_weights(model, axis_name))
-            loss, ratio = replicas.pmean(unit, axis_name), old.ratio
-        else:
-            fall = abs(replicated(self._predicted)(statistics, self.grads, self.step))
-            steps = self.stacks.by_parameter(self.step, self.grads)
-            steps = start.scaled(first, 1, self.roles.linear, self.weights, steps)
-            loss, after = self.source.loss(steps).astype(fall.dtype)
-            ratio = jnp.where(first, fall, loss - after) / fall
-        scale = self.rule.loss_scale(abs(loss), self.roles, even_odds(model, axis_name))
-        new = old._replace(ratio=ratio, feedback=old.feedback.after_loss(loss, ratio, scale))
-        new = keep_unless(good & jnp.isfinite(ratio + loss), new, old)
+            return lax.cond(step.good & inverted, lambda: self._of_scores(kept), lambda: kept)
+        # Until a loss is known, an output layer of zeros is tried in place of the step.
+        able = self.rule.guards and not self.roles.linear.isdisjoint(self.at.grads)
+        first = start.is_open(self.at.count, before) & able
+        measure = functools.partial(self._of_loss, step, statistics, kept, first)
+        return lax.cond((step.good & inverted) | first, measure, lambda: kept)
+
+    def _of_scores(self, old: Measured) -> Measured:
+        """A cost says nothing about a step. The scores' weights are the Fisher metric's unit."""
+        assert self.source.plan is not None
+        model, axis_name = self.source.plan.model, self.source.axis_name
+        unit = sum(abs(w).sum() for w in inputs.scored_weights(model, axis_name))
+        return self._taken_in(old, replicas.pmean(unit, axis_name), old.ratio, True)
+
+    def _of_loss(self, step: Step, statistics: Statistics, old: Measured, first: Array) -> Measured:
+        """The `first` ratio counts as 1."""
+        assert self.source.loss is not None
+        before, grads = self.at.feedback, self.at.grads
+        fall = abs(replicated(self._predicted)(statistics, grads, step.stacked))
+        steps = self.stacks.by_parameter(step.stacked, grads)
+        steps = start.scaled(first, 1, self.roles.linear, self.at.weights, steps)
+        loss, after = self.source.loss(steps).astype(fall.dtype)
+        new = self._taken_in(old, loss, jnp.where(first, fall, loss - after) / fall, step.good)
         if not self.rule.guards:
             return new
         excess = jnp.where(first, start.excess(loss, after), 0).astype(old.excess.dtype)
-        refused = good & ~first & self.before.refuses(loss, after)
-        feedback = keep_unless(refused, self.before.halved(), new.feedback)
-        feedback = keep_unless(excess > 0, self.before, feedback)
+        refused = step.good & ~first & before.refuses(loss, after)
+        feedback = keep_unless(refused, before.halved(), new.feedback)
+        feedback = keep_unless(excess > 0, before, feedback)
         return Measured(new.ratio, feedback, excess, refused | (excess > 0))
+
+    def _taken_in(self, old: Measured, loss: Array, ratio: Array, good: Array | bool) -> Measured:
+        """`old` after this `loss` and `ratio`, if they are finite and the step is `good`."""
+        assert self.source.plan is not None
+        ceiling = even_odds(self.source.plan.model, self.source.axis_name)
+        scale = self.rule.loss_scale(abs(loss), self.roles, ceiling)
+        new = old._replace(ratio=ratio, feedback=old.feedback.after_loss(loss, ratio, scale))
+        return keep_unless(good & jnp.isfinite(ratio + loss), new, old)
 
     def _predicted(self, statistics: Statistics, grads: Named, step: Named) -> Array:
         """`gᵀΔ + ΔᵀFΔ / 2` for the stacked step `Δ`."""

@@ -1,0 +1,150 @@
+"""One step by the curvature at hand: its direction, and the length that the step rule gives it."""
+
+import dataclasses
+import functools
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcurv._core import linalg
+from jaxcurv._core.shards import Shards, pinned
+from jaxcurv.optim.kfac import orthogonal, small_inputs
+from jaxcurv.optim.kfac.curvature import Curvature
+from jaxcurv.optim.kfac.damping import DECADE
+from jaxcurv.optim.kfac.feedback import Feedback
+from jaxcurv.optim.kfac.momentum import Momentum
+from jaxcurv.optim.kfac.preconditioner import (
+    FactorInverses,
+    Inverses,
+    precondition,
+    squared_output_change,
+    squared_outputs,
+)
+from jaxcurv.optim.kfac.roles import Roles
+from jaxcurv.optim.kfac.stacks import Named, Stacks
+from jaxcurv.optim.kfac.steps import Outputs, Proposal, StepRule, given_or
+
+
+class Point(NamedTuple):
+    """Where a step starts. The last three are by parameter."""
+
+    count: Array  # type: ignore[assignment]
+    feedback: Feedback
+    momentum: Named
+    grads: Named
+    weights: Named
+
+
+class Step(NamedTuple):
+    """A step, before any trial.
+
+    Attributes:
+        stacked: The change of each stack's matrices.
+        learning_rate: The one to report, with the schedule in it.
+        gain: The next `Feedback.gain`.
+        good: Whether the step counts. If not, it is zero.
+        leaps: Whether the gradient outweighs the momentum, as after steps by stale factors.
+    """
+
+    stacked: Named
+    learning_rate: Array
+    gain: Array
+    good: Array
+    leaps: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Stepper:
+    """The parts of `kfac` that a step needs, for one model. The `masked` parameters may shrink."""
+
+    preconditioner: FactorInverses
+    momentum: Momentum
+    orthogonalize: bool
+    rule: StepRule
+    schedule: Any
+    stacks: Stacks
+    roles: Roles
+    shards: Shards | None
+    masked: Collection[str]
+
+    def step(self, at: Point, curvature: Curvature, finite: Array) -> Step:
+        """Call it inside `divided`. `finite` tells whether the batch's factors were."""
+        stacks, inverses = self.stacks, curvature.inverses
+        smoothed = self.momentum.smooth(at.count, at.momentum, at.grads)
+        u, direction, quadratic = precondition(
+            self.preconditioner, stacks, inverses, smoothed, self.shards
+        )
+        overlap = stacks.inner(direction, stacks.gather(at.momentum)).sum()
+        evened, direction = self._orthogonalized(direction, u, inverses)
+        moves = {name: jnp.sum(x**2, 2) for name, x in direction.items()}
+        sizes = stacks.row_squares(at.weights)
+        proposal = Proposal(
+            count=at.count,
+            feedback=at.feedback,
+            agreement=self.momentum.agreement(at.count, quadratic.sum(), overlap),
+            orthogonal=evened,
+            length=self._norms(moves, inverses),
+            quadratic=quadratic,
+            outputs=functools.partial(self._outputs, at.weights, direction, u, curvature),
+            rows=stacks.rows(curvature.statistics, self.roles.terms),
+            weights=self._norms(sizes, inverses),
+        )
+        rates = self.rule.rates(stacks, self.roles, proposal)
+        share = given_or(self.schedule, at.count, 1)
+        steps = self._times(-share * rates.blocks, direction)
+        if rates.radius is not None:
+            radius = linalg.ratio(rates.radius, rates.blocks)
+            part = jnp.asarray(self.rule.batch_part(proposal.rows))
+            for k, x in small_inputs.shares(stacks, inverses, moves, sizes, radius, part).items():
+                steps[k] = small_inputs.limited(steps[k], x, stacks.stacks[k], curvature.statistics)
+        if rates.shrinking is not None:
+            own = {k: x if k in self.masked else jnp.zeros_like(x) for k, x in at.weights.items()}
+            shrunk = self._times(-share * rates.shrinking, stacks.gather(own))
+            steps = jax.tree.map(jnp.add, steps, shrunk)
+        good = finite & jnp.isfinite(quadratic.sum())
+        return Step(
+            stacked={name: jnp.where(good, x, 0) for name, x in steps.items()},
+            learning_rate=jnp.asarray(share * rates.learning_rate),
+            gain=rates.gain,
+            good=good,
+            leaps=good & (DECADE * abs(overlap) < quadratic.sum()),
+        )
+
+    def _orthogonalized(
+        self, direction: Named, u: Named, inverses: Inverses
+    ) -> tuple[np.ndarray, Named]:
+        """Which matrices are orthogonalised, and the result. Tables and output layers are not."""
+        stacks, roles = self.stacks, self.roles
+        able = stacks.each(lambda stack, _: orthogonal.applies(**inverses[stack.members[0].name]))
+        evened = able & ~stacks.among(roles.linear | roles.tables) & self.orthogonalize
+        flags = {k: x for k, x in stacks.split(evened).items() if x.any()}
+        blocks = [(direction[k], u[k], inverses[k]["a"], inverses[k]["g"]) for k in flags]
+        pairs = zip(flags, orthogonal.orthogonalized(blocks), strict=True)
+        found = {k: jnp.where(flags[k][:, None], x, direction[k]) for k, x in pairs}
+        return evened, direction | pinned(found, self.shards)
+
+    def _outputs(self, weights: Named, direction: Named, u: Named, curvature: Curvature) -> Outputs:
+        """Zeros for the stacks that hold no output layer."""
+        stacks, inverses = self.stacks, curvature.inverses
+        factors = stacks.factors(curvature.statistics)
+        linear, current = stacks.split(stacks.among(self.roles.linear)), stacks.gather(weights)
+        zeros = {k: jnp.zeros(linear[k].shape, x.dtype) for k, x in direction.items()}
+        now, change, diagonal = dict(zeros), dict(zeros), dict(zeros)
+        for k in (k for k in direction if linear[k].any()):
+            now[k] = squared_outputs(factors[k].a, current[k])
+            change[k] = squared_output_change(direction[k], u[k], inverses[k]["g"])
+            diagonal[k] = linalg.diagonal(factors[k].g) / direction[k].shape[2]
+        return Outputs(*(jnp.sqrt(abs(stacks.sums(x))) for x in (now, change, diagonal)))
+
+    def _norms(self, squares: Named, inverses: Inverses) -> Array:
+        """Each matrix's norm in the trust region, from the `squares` of its rows' lengths."""
+        weighed = {k: self.rule.row_weights(inverses[k]["a"]) * x for k, x in squares.items()}
+        return jnp.sqrt(self.stacks.sums(weighed))
+
+    def _times(self, numbers: Array, matrices: Named) -> Named:
+        own = self.stacks.split(numbers)
+        return {k: own[k][:, None].astype(x.dtype) * x for k, x in matrices.items()}
