@@ -199,12 +199,8 @@ class Descent:
         refresher, stepper = self.scaling.refresher, self._stepper(source, roles, params, grads)
         rule, stacks = stepper.rule, stepper.stacks
         rows = replicated(source.stacks.rows)(old.curvature.statistics).max()
-        now = Occasion(
-            *(old.count, old.key, grads, roles.tables),
-            damping_scale=rule.damping_scale(roles, old.feedback),
-            part=rule.batch_part(rows),
-            stretch=rule.stretch(rows, old.feedback),
-        )
+        scales = rule.damping_scale(roles, old.feedback), rule.batch_part(rows)
+        now = Occasion(old.count, old.key, grads, roles.tables, *scales)
         at = Point(old.count, old.feedback, old.momentum, grads, weights)
         trial = Trial(source, stacks, roles, rule, at)
         # Both branches take the step. Compiled, it is traced once for the two.

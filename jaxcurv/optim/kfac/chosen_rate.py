@@ -65,10 +65,6 @@ class ChosenRate(steps.StepRule):
     def batch_part(self, rows: Array) -> Array:
         return jnp.minimum(rows / WHOLE_BATCH, 1)
 
-    def stretch(self, rows: Array, feedback: Feedback) -> Array:
-        """One large batch gives good factors, and costs much. An exact fit needs fresh ones."""
-        return 1 + feedback.remaining * _fullness(rows) ** 2
-
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
         """An exact fit has little noise to hold back, so the damping falls with the loss.
 

@@ -18,7 +18,7 @@ from jaxcurv.optim.kfac.running import Average, RunningFactors
 from jaxcurv.optim.kfac.sources import Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 
-# A chosen period stops growing at this many times its multiple.
+# A chosen period stops growing when `√count` reaches this.
 MAX_PERIOD = 50
 # Copying an array of fewer numbers costs less than the kernel that would prevent it.
 _CHEAP_TO_COPY = 2**14
@@ -61,7 +61,6 @@ class Occasion(NamedTuple):
         tables: The parameters whose rows are looked up.
         damping_scale: The step rule's multiplier of a chosen damping.
         part: How much of a whole batch this one counts for. Chosen periods shrink by its root.
-        stretch: The step rule's multiplier of those periods.
     """
 
     count: Array  # type: ignore[assignment]
@@ -70,7 +69,6 @@ class Occasion(NamedTuple):
     tables: Collection[str]
     damping_scale: Any = 1.0
     part: Any = 1
-    stretch: Any = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -212,6 +210,5 @@ def _length(vector: Named) -> Array:
 def _next(now: Occasion, period: Any, multiple: int) -> Array:
     """When work is due again. Steps shrink as `1/√count`, so periods grow as `√count`."""
     if period is None:
-        root = now.stretch * jnp.sqrt(now.part * now.count)
-        period = jnp.clip(multiple * root, 1, multiple * MAX_PERIOD)
+        period = jnp.clip(multiple * jnp.sqrt(now.part * now.count), 1, multiple * MAX_PERIOD)
     return now.count + jnp.asarray(period).astype(now.count.dtype)

@@ -98,10 +98,6 @@ class StepRule(abc.ABC):
         """How much of a whole batch one with these `rows` counts for."""
         return 1
 
-    def stretch(self, rows: Array, feedback: Feedback) -> Array | float:
-        """A multiplier of the chosen periods, for batches of these `rows`."""
-        return 1
-
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
         """A multiplier of the chosen damping."""
         return feedback.remaining
