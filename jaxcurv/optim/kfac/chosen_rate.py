@@ -134,7 +134,7 @@ class ChosenRate(steps.StepRule):
         parts = np.minimum(DECADE * stacks.shapes.min(1) / stacks.shapes.max(1), 1)
         layers = jnp.maximum(linalg.ratio(jnp.sum(rows * parts), rows.max()), 1)
         # Once the data are separated, Newton's step widens the margins at a constant pace.
-        unfitted = proposal.feedback.remaining**roles.saturating
+        unfitted = _curvature_left(roles, proposal.feedback)
         least = jnp.minimum(gain, 1) * _steadiness(proposal)
         quiet = jnp.clip(stride * jnp.sqrt(_fullness(proposal.rows)), least, 1)
         return RADIUS * unfitted * quiet / jnp.sqrt(layers)
@@ -174,6 +174,11 @@ class ScoredRate(ChosenRate):
         return None
 
 
+def _curvature_left(roles: Roles, feedback: Feedback) -> Array:
+    """The share of its first curvature that the loss still has."""
+    return feedback.remaining**roles.saturating
+
+
 def _fullness(rows: Array) -> Array:
     """`rows`, as a share of those beyond which a batch's noise hardly matters."""
     return jnp.minimum(rows / ENOUGH_ROWS, 1)
@@ -190,15 +195,18 @@ def _output_limit(
     """The largest rate of an output layer: the `usual` one, until a loss is measured.
 
     Then its trust region is one of the outputs themselves. They are linear in its step, so their
-    inputs' units play no part. Their own unit is the distance `√(loss / curvature)`, which is a
-    residual's length for squares, and a few units for each logit.
+    inputs' units play no part. Their own unit is `√(loss / curvature)` as both were at the start:
+    the first residuals' length for squares, and a few units for each logit.
     """
     outputs, feedback = proposal.outputs(), proposal.feedback
-    unit = linalg.ratio(jnp.sqrt(feedback.recent_loss), outputs.root_curvature, jnp.inf)
-    size = jnp.maximum(unit, outputs.size) / steps.GROWN
-    trusted = linalg.ratio(OUTPUT_RADIUS * radius * size, outputs.change, jnp.inf)
+    loss = feedback.scale * _curvature_left(roles, feedback)
+    unit = linalg.ratio(jnp.sqrt(loss), outputs.root_curvature, jnp.inf)
+    # Less than a whole batch already takes less of Newton's step, and is not held back twice.
+    unit *= jnp.sqrt(jnp.maximum(WHOLE_BATCH / proposal.rows, 1))
+    size = jnp.maximum(unit, OUTPUT_RADIUS * outputs.size / steps.GROWN)
+    trusted = linalg.ratio(radius * size, outputs.change, jnp.inf)
     # Far out, a robust loss has hardly any curvature. So the fall that the gradient predicts is at
     # most a like share of the loss.
     share = OUTPUT_RADIUS * RADIUS * jnp.sqrt(_fullness(proposal.rows)) * feedback.gain.clip(1)
     falls = linalg.ratio(share.clip(max=1) * feedback.scale, newton * proposal.quadratic, jnp.inf)
-    return jnp.where(feedback.recent_loss > 0, jnp.minimum(trusted, falls), usual)
+    return jnp.where(feedback.scale > 0, jnp.minimum(trusted, falls), usual)
