@@ -256,6 +256,8 @@ def test_an_output_layer_is_bounded_in_the_outputs_own_units(x64):
     # Outputs in units a thousand times as small have a millionth of the curvature.
     assert_close(moved(curvature=1e-6), 1000 * moved())
     assert_close(moved(size=1e3), 10 * moved(size=1e2))
+    # Below a whole batch, the radius falls with the rows and the unit makes up for it.
+    assert_close([moved(rows=1.0), moved(rows=128.0)], [moved(rows=32.0), 2 * moved(rows=32.0)])
     assert moved() < 1 and moved(curvature=0.0) == 1e6 * rate(linear="w")
 
 
