@@ -93,7 +93,7 @@ class ChosenRate(steps.StepRule):
         most, share = 1 / (newton * decline), given_or(self.schedule, count, 1)
         gain = feedback.next_gain(proposal.agreement, share, most)
         stride = gain * decline
-        left = feedback.recent_loss * jnp.sqrt(_fullness(proposal.rows).max())
+        left = feedback.recent_loss * jnp.sqrt(_fullness(proposal).max())
         chosen = jnp.minimum(LOSS_SHARE * feedback.scale, left)
         chosen = jnp.where(chosen > 0, chosen, jnp.inf)
         bound = given_or(self.norm_constraint, count, chosen * stride**2)
@@ -136,7 +136,7 @@ class ChosenRate(steps.StepRule):
         # Once the data are separated, Newton's step widens the margins at a constant pace.
         unfitted = _curvature_left(roles, proposal.feedback)
         least = jnp.minimum(gain, 1) * _steadiness(proposal)
-        quiet = jnp.clip(stride * jnp.sqrt(_fullness(proposal.rows)), least, 1)
+        quiet = jnp.clip(stride * jnp.sqrt(_fullness(proposal)), least, 1)
         return RADIUS * unfitted * quiet / jnp.sqrt(layers)
 
     def _shrinking(
@@ -148,7 +148,7 @@ class ChosenRate(steps.StepRule):
         """
         # A label is noisy even in a large batch, unless there is one for each of the weights.
         of_labels = roles.saturating * (1 - roles.terms / stacks.shapes.prod(1))
-        noise = proposal.feedback.remaining * jnp.maximum(1 - _fullness(proposal.rows), of_labels)
+        noise = proposal.feedback.remaining * jnp.maximum(1 - _fullness(proposal), of_labels)
         # A direction whose length overflows has a rate of 0, and their product is NaN.
         spared = stacks.among(roles.linear) | stacks.is_vector | jnp.isnan(moved)
         return jnp.where(spared, 0, noise * moved**2)
@@ -179,9 +179,9 @@ def _curvature_left(roles: Roles, feedback: Feedback) -> Array:
     return feedback.remaining**roles.saturating
 
 
-def _fullness(rows: Array) -> Array:
-    """`rows`, as a share of those beyond which a batch's noise hardly matters."""
-    return jnp.minimum(rows / ENOUGH_ROWS, 1)
+def _fullness(proposal: Proposal) -> Array:
+    """Each matrix's rows, as a share of those beyond which a batch's noise hardly matters."""
+    return jnp.minimum(proposal.rows / ENOUGH_ROWS, 1)
 
 
 def _steadiness(proposal: Proposal) -> Array:
@@ -207,6 +207,6 @@ def _output_limit(
     trusted = linalg.ratio(radius * size, outputs.change, jnp.inf)
     # Far out, a robust loss has hardly any curvature. So the fall that the gradient predicts is at
     # most a like share of the loss.
-    share = OUTPUT_RADIUS * RADIUS * jnp.sqrt(_fullness(proposal.rows)) * feedback.gain.clip(1)
+    share = OUTPUT_RADIUS * RADIUS * jnp.sqrt(_fullness(proposal)) * feedback.gain.clip(1)
     falls = linalg.ratio(share.clip(max=1) * feedback.scale, newton * proposal.quadratic, jnp.inf)
     return jnp.where(feedback.scale > 0, jnp.minimum(trusted, falls), usual)
