@@ -35,18 +35,9 @@ class Shape(NamedTuple):
     batch: int
 
 
-SHAPES = [
-    Shape(("squares",), None, 32),
-    Shape(("softmax",), None, 32),
-    Shape(("poisson",), None, 32),
-    Shape(("squares",), jnp.tanh, 32),
-    Shape(("softmax",), jax.nn.relu, 32),
-    Shape(("squares", "sigmoid"), jnp.tanh, 32),
-    Shape(("huber",), jax.nn.relu, 4),
-    Shape(("sigmoid",), jnp.tanh, EXAMPLES),
-    Shape(("squares",), None, 1),
-    Shape(("poisson",), jax.nn.relu, EXAMPLES),
-]
+MIXTURES = ("squares", "sigmoid"), ("softmax", "poisson")
+_KINDS = [*zip(LOSSES), *MIXTURES], (None, jnp.tanh, jax.nn.relu), (1, 4, 32, EXAMPLES)
+SHAPES = list(itertools.starmap(Shape, itertools.product(*_KINDS)))
 
 
 def loss_fn(shape, params, x, ys, weights, decay):
@@ -76,9 +67,9 @@ def labels(name, z, rng, unit):
     return z + 0.1 * unit * rng.normal(size=z.shape)
 
 
-def draw(seed):
+def draw(seed, shape=None):
     """The task's shape, its oddities, its arrays, and the least loss to expect at its end."""
-    rng, shape = np.random.default_rng(seed), SHAPES[seed % len(SHAPES)]
+    rng, shape = np.random.default_rng(seed), shape or SHAPES[seed % len(SHAPES)]
     odd = {
         x for x in ("units", "targets", "rare", "drift", "decay", "schedule") if rng.random() < 0.35
     }
@@ -138,14 +129,14 @@ def losses(shape, optimizer, rate, params, x, ys, weights, decay, falls):
     )
 
 
-def check(seed):
+def check(seed, shape=None):
     """What `kfac` did wrong, beside the best of Adam's rates.
 
     A log rate of unscaled features has a loss that differs by powers of ten between batches. Where
     only that makes a loss high, since the starting weights have it too, the run "starts high".
     An excess over the least loss counts as a hundredth of Adam's loss or more, for its own noise.
     """
-    shape, odd, arrays, least = draw(seed)
+    shape, odd, arrays, least = draw(seed, shape)
     own = np.array(losses(shape, "scheduled" if "schedule" in odd else "plain", 0.0, *arrays))
     adams = np.array([losses(shape, "adam", rate, *arrays) for rate in (0.0, *RATES)])
     own, (start, *adams) = (np.nan_to_num(x, nan=np.inf, posinf=np.inf) for x in (own, adams))
@@ -164,10 +155,14 @@ def check(seed):
 
 def main(count=1000, start=0):
     totals = collections.Counter()
-    for seed in range(start, start + count):
-        if faults := [name for name, found in check(seed).items() if found]:
-            totals.update(faults)
-            print(seed, *faults, *sorted(draw(seed)[1]), sep=", ", flush=True)
+    for first in range(start, start + min(count, len(SHAPES))):
+        for seed in range(first, start + count, len(SHAPES)):
+            if faults := [name for name, found in check(seed).items() if found]:
+                totals.update(faults)
+                (names, hidden, batch), odd, *_ = draw(seed)
+                model = hidden.__name__ if hidden else "linear"
+                print(seed, *faults, "+".join(names), model, batch, *sorted(odd), sep=", ")
+        jax.clear_caches()
     print(f"of {count}: {dict(totals)}")
     return totals["blows up"] > 0 or totals["ends in excess"] > count / 50
 

@@ -44,8 +44,9 @@ def test_running_factors_average_the_batches_that_are_finite_and_not_empty(x64):
     part = RunningFactors(decay=0.5)
     state, flags = part.init(batch(1), float), []
     for scale, slope in (1, 1.0), (np.nan, 1.0), (0, 0.0), (0, 1.0), (4, 1.0):
-        state, *found = jax.jit(part.update)(state, batch(scale), slope)
+        state, *found, rise = jax.jit(part.update)(state, batch(scale), slope)
         flags.append(list(map(bool, found)))
+    assert_close(rise, 4)
     assert flags == [[True, True], [False, False], [True, False], [True, True], [True, True]]
     assert_close(state.statistics, batch((0.5 * 1 + 4) / 1.5))
 
@@ -80,7 +81,7 @@ def test_rows_that_share_a_term_count_as_the_geometric_mean():
 def damping_of(a, g, given=None, before=None):
     earlier = {"w": Kronecker(a if before is None else before, g)}
     rows = jnp.full(1, 12.0)  # The inputs' share is √(3 / 12).
-    evidence = Evidence(earlier, jnp.array(1.0), 1.0, jnp.array(7.0), rows, (), {})
+    evidence = Evidence(earlier, jnp.array(1.0), 1.0, jnp.array(7.0), rows, 1, (), {})
     shifts, damping = Damping(given).choose(STACKS, {"w": Kronecker(a, g)}, 3, evidence)
     return shifts["w"].a[0], shifts["w"].g[0], damping
 
@@ -129,14 +130,12 @@ def test_factors_that_are_padded_to_one_size_have_their_own_inverses(x64):
 
 
 def test_the_agreement_is_one_for_equal_gradients_and_zero_for_independent_ones():
-    part = Momentum(0.9, 1)
-
     @jax.jit
     def agreements(grads):
         def step(total, pair):
-            count, g = pair
-            u = part.smooth(count, total, {"w": g})["w"]
-            return part.add(count, total, {"w": g}), part.agreement(count, u @ u, u @ total["w"])
+            part, g = Momentum(0.9, 1).at(pair[0]), {"w": pair[1]}
+            u = part.smooth(total, g)["w"]
+            return part.add(total, g), part.agreement(u @ u, u @ total["w"])
 
         return jax.lax.scan(step, {"w": 0 * grads[0]}, (jnp.arange(30), grads))[1][1:]
 
@@ -197,6 +196,7 @@ def rates(rule, loss=1.0, rows=4.0, saturating=0, linear=(), scored=False, **giv
     proposal = Proposal(
         count=jnp.array(100),
         feedback=Feedback(*jnp.array([1.0, loss, 1.0])),
+        newton=jnp.array(1 - 0.9),
         outputs=lambda: Outputs(*jnp.array(outputs)[:, None]),
         agreement=given.pop("agreement", 0.0),
         orthogonal=np.full(1, given.pop("orthogonal", False)),
@@ -207,7 +207,7 @@ def rates(rule, loss=1.0, rows=4.0, saturating=0, linear=(), scored=False, **giv
 
 
 def chosen(trust_radius=None, norm_constraint=None):
-    return ChosenRate(1.0, Momentum(0.9, 3), trust_radius, norm_constraint)
+    return ChosenRate(1.0, trust_radius, norm_constraint)
 
 
 def rate(rule=None, **case):
@@ -236,7 +236,7 @@ def test_a_step_never_predicts_more_change_than_the_loss_that_is_left(x64):
 def test_the_radius_follows_the_batchs_noise_and_the_weights_size(x64):
     small, large, huge, whole = (rate(length=1e3, rows=n) for n in (4.0, 16.0, 1e4, 1e6))
     assert_close([large, huge], [2 * small, whole])
-    assert_close(rate(length=1e3, agreement=1.0), whole)
+    assert_close(rate(length=1e3, rows=32.0, agreement=1.0), whole)
     assert_close(rate(length=1e3, weights=200.0), 2 * rate(length=1e3, weights=100.0))
 
 
@@ -245,7 +245,7 @@ def test_only_a_loss_that_saturates_slows_down_as_it_is_fitted(x64):
         late, early = (rate(length=1e3, loss=x, saturating=share) for x in (1e-4, 1e-2))
         return late / early
 
-    assert_close([ratio(0), ratio(0.5), ratio(1)], [1, 0.1, 0.01])
+    assert_close([ratio(0), ratio(0.5), ratio(1)], [1, 0.1**0.5, 0.1])
 
 
 def test_an_output_layer_is_bounded_in_the_outputs_own_units(x64):

@@ -171,20 +171,22 @@ def test_a_batch_enters_the_factors_out_of_turn_only_if_a_quiet_input_wakes(chan
 @pytest.mark.slow_after(0)
 @pytest.mark.parametrize("seed", [818, 1008, 1188, 1428])
 def test_rare_inputs_in_batches_of_one_do_not_blow_up(seed):
-    outcome = tasks.check(seed)
+    outcome = tasks.check(seed, tasks.Shape(("squares",), None, 1))
     assert not outcome["blows up"] and not outcome["starts high"]
 
 
 @pytest.mark.slow
-def test_generated_tasks_never_blow_up():
-    outcomes = [tasks.check(seed) for seed in range(0, 200, len(tasks.SHAPES))]
+@pytest.mark.parametrize("shape", tasks.SHAPES[::17])
+def test_generated_tasks_never_blow_up(shape):
+    outcomes = [tasks.check(seed, shape) for seed in range(20)]
     assert not any(x["blows up"] for x in outcomes)
     assert sum(x["ends high"] for x in outcomes) <= 2
 
 
 @pytest.mark.slow
-def test_batches_of_one_fit_features_in_units_tenfold_apart():
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize("seed", range(3))
+def test_batches_of_one_fit_features_in_units_tenfold_apart(seed):
+    rng = np.random.default_rng(seed)
     x = rng.normal(size=(3000, 1, 8))
     y = x[..., :4].sum(-1) + 0.1 * rng.normal(size=(3000, 1))
     start = {"w": jnp.zeros(8), "b": jnp.zeros(())}
@@ -234,4 +236,13 @@ def test_a_measured_step_that_ruins_its_batch_is_shortened_until_it_does_not():
 
 @pytest.mark.slow
 def test_a_log_rate_survives_its_first_step_by_much_newer_factors():
-    assert not any(tasks.check(11009).values())
+    assert not any(tasks.check(11009, tasks.Shape(("poisson",), jax.nn.relu, 256)).values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("hidden", "batch", "seeds"), [(jax.nn.relu, 4, (26, 336)), (None, 1, (1140, 1392))]
+)
+def test_a_log_rate_does_not_blow_up_in_small_batches(hidden, batch, seeds):
+    for seed in seeds:
+        assert not tasks.check(seed, tasks.Shape(("poisson",), hidden, batch))["blows up"]

@@ -94,9 +94,22 @@ def test_the_rest_learns_if_a_chain_freezes_the_output_layer():
 
 
 @pytest.mark.slow_after(0)
-@pytest.mark.parametrize("seed", [6, 36, 641, 669, 10536])
-def test_generated_tasks_that_start_far_out_end_near_adam(seed):
-    assert not any(tasks.check(seed).values())
+@pytest.mark.parametrize(
+    ("seed", "shape"),
+    [
+        *((seed, tasks.Shape(("huber",), jax.nn.relu, 4)) for seed in (6, 36, 10536)),
+        (641, tasks.Shape(("softmax",), None, 32)),
+        (669, tasks.Shape(("poisson",), jax.nn.relu, 256)),
+    ],
+)
+def test_generated_tasks_that_start_far_out_end_near_adam(seed, shape):
+    assert not any(tasks.check(seed, shape).values())
+
+
+@pytest.mark.slow
+def test_the_layer_is_still_scaled_down_after_a_lucky_first_row():
+    outcome = tasks.check(36, tasks.Shape(("poisson",), jax.nn.relu, 1))
+    assert not outcome["blows up"] and not outcome["ends high"]
 
 
 @pytest.mark.slow

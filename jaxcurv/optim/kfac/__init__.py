@@ -182,7 +182,8 @@ def kfac(
             that starts far worse than zeros is first scaled down, at a pace of its own.
         schedule: Multiplies each step and its learning rate. Pass one that falls from 1 to 0 if you
             know the number of steps. Without it, chosen steps shorten as `1/√steps`.
-        momentum: The decay of the sum of gradients. By default it rises to 0.9.
+        momentum: The decay of the sum of gradients. By default it rises to 0.9. With no
+            `learning_rate`, it rises further once a classifier's mistakes are rare.
         orthogonalize: Whether each inner layer's step evens out the singular values of its whitened
             momentum, `A^(-1/2) U G^(-1/2)`, at the same length in the Fisher metric. By default it
             does if there is no `learning_rate`, unless the loss is a `score_function`.
@@ -237,7 +238,7 @@ def kfac(
     rule: StepRule
     if learning_rate is None:
         multiples, average = _CHOSEN_RATE_PERIODS, Momentum(momentum, _CHOSEN_RATE_FIRST_MEMORY)
-        rule = ChosenRate(schedule, average, trust_radius, norm_constraint)
+        rule = ChosenRate(schedule, trust_radius, norm_constraint)
     else:
         multiples, average = _PERIODS, Momentum(momentum, _FIRST_MEMORY)
         rule = GivenRate(learning_rate, trust_radius, norm_constraint)

@@ -201,7 +201,8 @@ class Descent:
         rows = replicated(source.stacks.rows)(old.curvature.statistics).max()
         scales = rule.damping_scale(roles, old.feedback), rule.batch_part(rows)
         now = Occasion(old.count, old.key, grads, roles.tables, *scales)
-        at = Point(old.count, old.feedback, old.momentum, grads, weights)
+        smoothing = self.momentum.at(old.count, rule.curvature_left(roles, old.feedback))
+        at = Point(old.count, old.feedback, smoothing, old.momentum, grads, weights)
         trial = Trial(source, stacks, roles, rule, at)
         # Both branches take the step. Compiled, it is traced once for the two.
         take = jax.jit(divided(stepper.step, stepper.shards))
@@ -228,14 +229,13 @@ class Descent:
         woken = wakes(old.curvature.inverses, grads, old.momentum)
         curvature = refresher.hurried(old.curvature, woken, old.count)
         step, measured, state = refresher.update(curvature, source, now, advance)
-        momentum = self.momentum.add(old.count, old.momentum, grads, step.good & ~measured.replaced)
+        momentum = smoothing.add(old.momentum, grads, step.good & ~measured.replaced)
         return self._updates(stepper, at, step, measured), state._replace(momentum=momentum)
 
     def _stepper(self, source: Source, roles: Roles, params: PyTree, grads: Named) -> Stepper:
         rule, shards = self.rule.for_roles(roles), Shards.of(list(grads.values()))
         return Stepper(
             preconditioner=self.scaling.refresher.preconditioner,
-            momentum=self.momentum,
             orthogonalize=rule.orthogonalizes if self.orthogonalize is None else self.orthogonalize,
             rule=rule,
             schedule=self.schedule,

@@ -19,7 +19,6 @@ from jaxcurv._core import checks, linalg
 from jaxcurv.optim.kfac import steps
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import STEADY, Feedback
-from jaxcurv.optim.kfac.momentum import Momentum
 from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.small_inputs import SMALL
 from jaxcurv.optim.kfac.stacks import Stacks
@@ -49,7 +48,6 @@ class ChosenRate(steps.StepRule):
     """`kfac` explains each field. A bound that was given replaces the chosen one."""
 
     schedule: Any
-    momentum: Momentum
     trust_radius: Any
     norm_constraint: Any
 
@@ -64,6 +62,9 @@ class ChosenRate(steps.StepRule):
 
     def batch_part(self, rows: Array) -> Array:
         return jnp.minimum(rows / WHOLE_BATCH, 1)
+
+    def curvature_left(self, roles: Roles, feedback: Feedback) -> Array:
+        return feedback.remaining**roles.saturating
 
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
         """An exact fit has little noise to hold back, so the damping falls with the loss.
@@ -85,9 +86,7 @@ class ChosenRate(steps.StepRule):
         return jnp.minimum(linalg.ratio(SMALL * own.min(1, keepdims=True), own), 1)
 
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
-        count, feedback = proposal.count, proposal.feedback
-        # Momentum multiplies a steady gradient by `1 / (1 - β)`, so Newton's rate is `1 - β`.
-        newton = 1 - self.momentum.beta(count)
+        count, feedback, newton = proposal.count, proposal.feedback, proposal.newton
         decline = 1 / jnp.sqrt(1 + count / DECLINE_STEPS) if self.schedule is None else 1
         # A rate of 1 is the most that momentum leaves stable.
         most, share = 1 / (newton * decline), given_or(self.schedule, count, 1)
@@ -110,7 +109,7 @@ class ChosenRate(steps.StepRule):
             return rates._replace(blocks=jnp.minimum(rates.blocks, trusted))
         radius = self._radius(stacks, roles, proposal, gain, stride)
         trusted = linalg.ratio(radius, per_size, jnp.inf)
-        own = _output_limit(stacks, roles, proposal, newton, radius, trusted)
+        own = jnp.where(feedback.scale > 0, self._output_limit(roles, proposal, radius), trusted)
         blocks = jnp.minimum(rates.blocks, jnp.where(stacks.among(roles.linear), own, trusted))
         shrinking = self._shrinking(stacks, roles, proposal, blocks * per_size)
         return rates._replace(blocks=blocks, shrinking=shrinking, radius=radius)
@@ -118,9 +117,9 @@ class ChosenRate(steps.StepRule):
     def _over_newton(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Array:
         """Each matrix's longest step, over Newton's."""
         # An output layer would fit a batch of fewer rows than inputs exactly, noise and all.
-        # The gradients of a few rows often agree by chance, hence the square.
+        # The gradients of a few rows often agree by chance, hence the high power.
         inputs = np.maximum(stacks.shapes[:, 0], ENOUGH_ROWS)
-        quiet = jnp.clip(jnp.sqrt(proposal.rows / inputs), _steadiness(proposal) ** 2, 1)
+        quiet = jnp.clip(jnp.sqrt(proposal.rows / inputs), _steadiness(proposal) ** 8, 1)
         usual = jnp.where(stacks.among(roles.linear - roles.tables), quiet, 1)
         return jnp.where(proposal.orthogonal, OVERSTEP, usual)
 
@@ -133,11 +132,35 @@ class ChosenRate(steps.StepRule):
         rows = proposal.rows * ~(stacks.among(roles.linear | roles.tables) | stacks.is_vector)
         parts = np.minimum(DECADE * stacks.shapes.min(1) / stacks.shapes.max(1), 1)
         layers = jnp.maximum(linalg.ratio(jnp.sum(rows * parts), rows.max()), 1)
-        # Once the data are separated, Newton's step widens the margins at a constant pace.
-        unfitted = _curvature_left(roles, proposal.feedback)
+        # Only the rows that have curvature count. Else Newton's step would widen the margins of
+        # separated data at a constant pace.
+        unfitted = jnp.sqrt(self.curvature_left(roles, proposal.feedback))
+        # Steady gradients have little noise, but those of a few rows often agree by chance.
         least = jnp.minimum(gain, 1) * _steadiness(proposal)
+        least *= jnp.sqrt(self.batch_part(proposal.rows))
         quiet = jnp.clip(stride * jnp.sqrt(_fullness(proposal)), least, 1)
         return RADIUS * unfitted * quiet / jnp.sqrt(layers)
+
+    def _output_limit(self, roles: Roles, proposal: Proposal, radius: Array) -> Array:
+        """The largest rate of an output layer, once a loss is measured.
+
+        Its trust region is one of the outputs themselves. They are linear in its step, so their
+        inputs' units play no part. Their own unit is `√(loss / curvature)` as both were at the
+        start: the first residuals' length for squares, and a few units for each logit.
+        """
+        outputs, feedback = proposal.outputs(), proposal.feedback
+        # Less than a whole batch already takes less of Newton's step, and is not held back twice.
+        wider = 1 / jnp.sqrt(self.batch_part(proposal.rows))
+        loss = feedback.scale * self.curvature_left(roles, feedback)
+        unit = wider * linalg.ratio(jnp.sqrt(loss), outputs.root_curvature, jnp.inf)
+        size = jnp.maximum(unit, OUTPUT_RADIUS * outputs.size / steps.GROWN)
+        trusted = linalg.ratio(radius * size, outputs.change, jnp.inf)
+        # Far out, a robust loss has hardly any curvature. So the fall that the gradient predicts is
+        # at most a like share of the loss. Only a classifier's bounded gradient may widen it.
+        share = wider**roles.saturating * OUTPUT_RADIUS * RADIUS * jnp.sqrt(_fullness(proposal))
+        fall = jnp.minimum(share * feedback.gain.clip(1), 1) * feedback.scale
+        falls = linalg.ratio(fall, proposal.newton * proposal.quadratic, jnp.inf)
+        return jnp.minimum(trusted, falls)
 
     def _shrinking(
         self, stacks: Stacks, roles: Roles, proposal: Proposal, moved: Array
@@ -174,11 +197,6 @@ class ScoredRate(ChosenRate):
         return None
 
 
-def _curvature_left(roles: Roles, feedback: Feedback) -> Array:
-    """The share of its first curvature that the loss still has."""
-    return feedback.remaining**roles.saturating
-
-
 def _fullness(proposal: Proposal) -> Array:
     """Each matrix's rows, as a share of those beyond which a batch's noise hardly matters."""
     return jnp.minimum(proposal.rows / ENOUGH_ROWS, 1)
@@ -187,26 +205,3 @@ def _fullness(proposal: Proposal) -> Array:
 def _steadiness(proposal: Proposal) -> Array:
     """Up to 1 as gradients agree. Then they have little noise, whatever the batch's size."""
     return jnp.clip(proposal.agreement / STEADY, 0, 1)
-
-
-def _output_limit(
-    stacks: Stacks, roles: Roles, proposal: Proposal, newton: Array, radius: Array, usual: Array
-) -> Array:
-    """The largest rate of an output layer: the `usual` one, until a loss is measured.
-
-    Then its trust region is one of the outputs themselves. They are linear in its step, so their
-    inputs' units play no part. Their own unit is `√(loss / curvature)` as both were at the start:
-    the first residuals' length for squares, and a few units for each logit.
-    """
-    outputs, feedback = proposal.outputs(), proposal.feedback
-    loss = feedback.scale * _curvature_left(roles, feedback)
-    unit = linalg.ratio(jnp.sqrt(loss), outputs.root_curvature, jnp.inf)
-    # Less than a whole batch already takes less of Newton's step, and is not held back twice.
-    unit *= jnp.sqrt(jnp.maximum(WHOLE_BATCH / proposal.rows, 1))
-    size = jnp.maximum(unit, OUTPUT_RADIUS * outputs.size / steps.GROWN)
-    trusted = linalg.ratio(radius * size, outputs.change, jnp.inf)
-    # Far out, a robust loss has hardly any curvature. So the fall that the gradient predicts is at
-    # most a like share of the loss.
-    share = OUTPUT_RADIUS * RADIUS * jnp.sqrt(_fullness(proposal)) * feedback.gain.clip(1)
-    falls = linalg.ratio(share.clip(max=1) * feedback.scale, newton * proposal.quadratic, jnp.inf)
-    return jnp.where(feedback.scale > 0, jnp.minimum(trusted, falls), usual)

@@ -150,16 +150,20 @@ class Refresher:
                 new, sound = lax.cond(count >= state.statistics_due, average, leave, state, slope)
             fresh = new.statistics_due != state.statistics_due
             due = (count >= new.inverses_due) & sound & (new.weight > 0) & jnp.isfinite(slope)
+            later = _next(now, self.inverse_period, self.multiples[1])
             if not source.ready and self.inverse_period is None:
-                # Left to itself, the optimizer inverts only right after it has new statistics.
+                # Left to itself, the optimizer inverts only right after it has new statistics, and
+                # as much sooner as the next estimate comes.
                 due &= fresh
+                later += new.statistics_due - _next(now, self.statistics_period, self.multiples[0])
             known = {
                 "weight": jnp.where(fresh | source.ready, new.weight, jnp.inf),
                 "scale": now.damping_scale,
                 "slope": slope,
+                # It is told from the factors, so it is unknown before the first.
+                "part": jnp.where(state.weight > 0, now.part, 1),
                 "penalty": source.penalty() if self.damping.given is None else {},
             }
-            later = _next(now, self.inverse_period, self.multiples[1])
             operands = state.statistics, new, count, later, known
             inverted = functools.partial(replicated(renew, like=new), *operands)
             if source.ready:
@@ -182,9 +186,11 @@ class Refresher:
         count = now.count
         key = jax.random.fold_in(jax.random.wrap_key_data(now.key, impl="threefry2x32"), count)
         old, batch = Average(state.statistics, state.weight), source.estimate(key)
-        update = replicated(self.running.update, like=(old, count, count))
-        new, sound, counts = update(old, batch, slope, now.part)
-        later = _next(now, self.statistics_period, self.multiples[0])
+        update = replicated(self.running.update, like=(old, count, count, count))
+        new, sound, counts, rise = update(old, batch, slope, now.part)
+        # A part of a batch enters the average slowly, so the next one comes sooner while it rises.
+        sooner = rise.clip(1) ** (1 - now.part)
+        later = _next(now, self.statistics_period, self.multiples[0], sooner)
         due = jnp.where(counts, later, state.statistics_due)
         return state._replace(**new._asdict(), statistics_due=due), sound
 
@@ -207,8 +213,9 @@ def _length(vector: Named) -> Array:
     return unit * jnp.sqrt(kernels.total((x / unit for x in vector.values()), 2))
 
 
-def _next(now: Occasion, period: Any, multiple: int) -> Array:
+def _next(now: Occasion, period: Any, multiple: int, sooner: Any = 1) -> Array:
     """When work is due again. Steps shrink as `1/√count`, so periods grow as `√count`."""
     if period is None:
-        period = jnp.clip(multiple * jnp.sqrt(now.part * now.count), 1, multiple * MAX_PERIOD)
+        usual = multiple * jnp.minimum(jnp.sqrt(now.part * now.count), MAX_PERIOD)
+        period = jnp.maximum(usual / sooner, 1)
     return now.count + jnp.asarray(period).astype(now.count.dtype)

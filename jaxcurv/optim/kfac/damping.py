@@ -31,6 +31,7 @@ class Evidence(NamedTuple):
         scale: The step rule's multiplier of the damping.
         slope: The length of the gradient.
         rows: Each matrix's rows in a batch.
+        part: How much of a whole batch that counts for.
         tables: The parameters whose rows are looked up.
         penalty: The curvature that penalties give the entries of some parameters.
     """
@@ -40,6 +41,7 @@ class Evidence(NamedTuple):
     scale: Any
     slope: Array
     rows: Array
+    part: Any
     tables: Collection[str]
     penalty: Named
 
@@ -76,8 +78,10 @@ class Damping:
         means, sizes = mean_a * mean_g, inputs * outputs
         # A curvature so small beside the gradient could only make the direction overflow.
         known = means > jnp.finfo(means.dtype).eps ** 2 * evidence.slope
-        # The eigenvalues of an average over `rows` scatter by `√(width / rows)` of their mean.
-        share = jnp.where(stacks.is_vector, 1, jnp.maximum(jnp.sqrt(inputs / evidence.rows), SHARE))
+        # The eigenvalues of an average over `rows` scatter by `√(width / rows)` of their mean. An
+        # average of parts of batches takes in more of them.
+        scatter = jnp.sqrt(inputs * jnp.sqrt(evidence.part) / evidence.rows)
+        share = jnp.where(stacks.is_vector, 1, jnp.maximum(scatter, SHARE))
         chosen = share * SHARE * evidence.scale * means
         if evidence.penalty:
             among = np.stack([stacks.among({name}) for name in evidence.penalty])

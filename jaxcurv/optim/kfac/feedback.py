@@ -1,6 +1,6 @@
 """What the optimizer measures as it goes: the loss, and how long a step the gradients bear out."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,15 +58,23 @@ class Feedback(NamedTuple):
         ruins = jnp.isfinite(loss) & ~(after - loss <= jnp.maximum(self.scale, abs(loss)))
         return ruins & (self.gain > FIRST_GAIN**2)
 
-    def after_loss(self, loss: Array, ratio: Array, scale: Array) -> "Feedback":
-        """Takes in a batch's loss, its step's reduction ratio, and its `scale` as a first loss."""
+    def after_loss(
+        self, loss: Array, ratio: Array, scale: Array, curvature_left: Any
+    ) -> "Feedback":
+        """Takes in a batch's loss, its step's reduction ratio, and its `scale` as a first loss.
+
+        A rise counts only by the `curvature_left`, since it may be one rare mistake.
+        """
         scale = scale.astype(self.first_loss.dtype)
         # The targets may grow, and a loss that can be negative may start near zero. One batch may
         # be odd, so a rise counts once two measurements show it.
         first = jnp.maximum(self.first_loss, jnp.minimum(scale, self.recent_loss))
+        seen = jnp.maximum(abs(loss), self.recent_loss / DECADE)
+        rise = curvature_left * (seen - self.recent_loss)
+        recent = jnp.minimum(seen, self.recent_loss + rise.clip(0)).astype(seen.dtype)
         return Feedback(
             jnp.where(self.first_loss > 0, first, scale),
-            jnp.maximum(abs(loss), self.recent_loss / DECADE),
+            jnp.where(self.first_loss > 0, recent, seen),
             # A rise of less than the predicted fall says little: momentum serves other batches.
             jnp.where(ratio < -1, self.halved().gain, self.gain),
         )

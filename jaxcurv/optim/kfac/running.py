@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcurv._core import checks, kernels, replicas
+from jaxcurv._core import checks, kernels, linalg, replicas
 from jaxcurv._core.replicas import AxisName
 from jaxcurv._core.trees import keep_unless
 from jaxcurv._matrices import sums
@@ -38,8 +38,11 @@ class RunningFactors:
 
     def update(
         self, state: Average, batch: Statistics, slope: Array, part: Any = 1
-    ) -> tuple[Average, Array, Array]:
-        """The new average, whether `batch` and its gradient are finite, and whether it counts.
+    ) -> tuple[Average, Array, Array, Array]:
+        """The new average, and three facts about `batch`.
+
+        They are whether it and its gradient are finite, whether it counts as an estimate, and its
+        curvature over the old average's.
 
         `slope` is the gradient's length, and `part` is how much of a whole batch this one is.
         One without curvature leaves the average as it is, unless there is no curvature to lose. It
@@ -53,12 +56,13 @@ class RunningFactors:
         sound = jnp.isfinite(inputs + curvature + slope) & (state.weight >= 0)
         # Dividing by the sum of the weights leaves no bias toward the zeros that it starts from.
         weight = self.decay**part * state.weight + 1
-        flat = (slope > 0) & (_total(sums.of_cotangents(state.statistics)) == 0)
-        taken = sound & ((curvature > 0) | flat)
+        before = _total(sums.of_cotangents(state.statistics))
+        taken = sound & ((curvature > 0) | ((slope > 0) & (before == 0)))
         share = jnp.where(taken, 1 / weight, 0)
         mean = jax.tree.map(lambda x, y: (1 - share) * x + share * y, state.statistics, batch)
         counts = (share > 0) | (sound & (slope > 0))
-        return keep_unless(share > 0, Average(mean, weight), state), sound, counts
+        rise = linalg.ratio(curvature, before, 1.0)
+        return keep_unless(share > 0, Average(mean, weight), state), sound, counts, rise
 
 
 def _total(statistics: Statistics) -> Array:

@@ -71,7 +71,7 @@ def shares(
         whole = jnp.where(count > 0, part[which], 1)
         # Those of a new layer are larger, and a whole batch may start from them.
         new = (outputs / inputs).astype(size.dtype) * whole**4
-        size = part[which] * jnp.maximum(size, jnp.maximum(usual, new))
+        size = jnp.maximum(size, jnp.maximum(usual, new))
         share = jnp.where(small & (move > 0), radius[which] * jnp.sqrt(linalg.ratio(size, move)), 1)
         parts = kernels.apart(share.clip(max=1), [moves[k] for k in group])
         found.update(zip(group, parts, strict=True))

@@ -17,8 +17,12 @@ from jaxcurv.optim.kfac.stacks import Named
 
 
 def is_open(count: Array, feedback: Feedback) -> Array:
-    """Whether no step has been measured. It ends in any case, as a chain may freeze the layer."""
-    return (feedback.first_loss == 0) & (count < DECADE**2)
+    """Whether no step has been measured, or the loss shows that the first batch was a lucky one.
+
+    It ends in any case, as a chain may freeze the layer.
+    """
+    unknown = (feedback.first_loss == 0) | (feedback.recent_loss > DECADE * feedback.first_loss)
+    return unknown & (count < DECADE**2)
 
 
 def excess(loss: Array, at_zero: Array) -> Array:

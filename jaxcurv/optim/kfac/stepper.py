@@ -16,7 +16,7 @@ from jaxcurv.optim.kfac import orthogonal, small_inputs
 from jaxcurv.optim.kfac.curvature import Curvature
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import Feedback
-from jaxcurv.optim.kfac.momentum import Momentum
+from jaxcurv.optim.kfac.momentum import Smoothing
 from jaxcurv.optim.kfac.preconditioner import (
     FactorInverses,
     Inverses,
@@ -34,6 +34,7 @@ class Point(NamedTuple):
 
     count: Array  # type: ignore[assignment]
     feedback: Feedback
+    smoothing: Smoothing
     momentum: Named
     grads: Named
     weights: Named
@@ -62,7 +63,6 @@ class Stepper:
     """The parts of `kfac` that a step needs, for one model. The `masked` parameters may shrink."""
 
     preconditioner: FactorInverses
-    momentum: Momentum
     orthogonalize: bool
     rule: StepRule
     schedule: Any
@@ -74,7 +74,7 @@ class Stepper:
     def step(self, at: Point, curvature: Curvature, finite: Array) -> Step:
         """Call it inside `divided`. `finite` tells whether the batch's factors were."""
         stacks, inverses = self.stacks, curvature.inverses
-        smoothed = self.momentum.smooth(at.count, at.momentum, at.grads)
+        smoothed = at.smoothing.smooth(at.momentum, at.grads)
         u, direction, quadratic = precondition(
             self.preconditioner, stacks, inverses, smoothed, self.shards
         )
@@ -85,7 +85,8 @@ class Stepper:
         proposal = Proposal(
             count=at.count,
             feedback=at.feedback,
-            agreement=self.momentum.agreement(at.count, quadratic.sum(), overlap),
+            newton=at.smoothing.newton,
+            agreement=at.smoothing.agreement(quadratic.sum(), overlap),
             orthogonal=evened,
             length=self._norms(moves, inverses),
             quadratic=quadratic,

@@ -41,6 +41,7 @@ class Proposal(NamedTuple):
     Attributes:
         count: The steps taken.
         feedback: What earlier steps have shown.
+        newton: The rate of Newton's step, given the momentum.
         agreement: Of successive gradients: 1 if they are equal, and 0 if they are independent.
         orthogonal: Whether the direction `D` is the orthogonalised form of `F⁻¹u`, or that itself.
         length: `‖D‖`, with the rule's `row_weights`.
@@ -52,6 +53,7 @@ class Proposal(NamedTuple):
 
     count: Array  # type: ignore[assignment]
     feedback: Feedback
+    newton: Array
     agreement: Array
     orthogonal: np.ndarray
     length: Array
@@ -96,6 +98,10 @@ class StepRule(abc.ABC):
 
     def batch_part(self, rows: Array) -> Array | float:
         """How much of a whole batch one with these `rows` counts for."""
+        return 1
+
+    def curvature_left(self, roles: Roles, feedback: Feedback) -> Array | float:
+        """The share of its first curvature that the loss is taken to have still."""
         return 1
 
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:

@@ -103,7 +103,9 @@ class Trial:
         assert self.source.plan is not None
         ceiling = even_odds(self.source.plan.model, self.source.axis_name)
         scale = self.rule.loss_scale(abs(loss), self.roles, ceiling)
-        new = old._replace(ratio=ratio, feedback=old.feedback.after_loss(loss, ratio, scale))
+        left = self.rule.curvature_left(self.roles, old.feedback)
+        feedback = old.feedback.after_loss(loss, ratio, scale, left)
+        new = old._replace(ratio=ratio, feedback=feedback)
         return keep_unless(good & jnp.isfinite(ratio + loss), new, old)
 
     def _predicted(self, statistics: Statistics, grads: Named, step: Named) -> Array:
