@@ -63,7 +63,8 @@ class Feedback(NamedTuple):
     ) -> "Feedback":
         """Takes in a batch's loss, its step's reduction ratio, and its `scale` as a first loss.
 
-        A rise counts only by the `curvature_left`, since it may be one rare mistake.
+        A rise, from the last batch or by the step, counts only by the `curvature_left`. It may be
+        one rare mistake, or the price of a step that serves such mistakes.
         """
         scale = scale.astype(self.first_loss.dtype)
         # The targets may grow, and a loss that can be negative may start near zero. One batch may
@@ -75,8 +76,8 @@ class Feedback(NamedTuple):
         return Feedback(
             jnp.where(self.first_loss > 0, first, scale),
             jnp.where(self.first_loss > 0, recent, seen),
-            # A rise of less than the predicted fall says little: momentum serves other batches.
-            jnp.where(ratio < -1, self.halved().gain, self.gain),
+            # A rise of less than the predicted change says little: momentum serves other batches.
+            jnp.where(curvature_left * ratio < -1, self.halved().gain, self.gain),
         )
 
 
