@@ -110,17 +110,20 @@ def test_a_bad_batch_is_skipped_and_leaves_no_trace():
 def test_padding_leaves_the_damping_alone_and_rounding_does_not_raise_it():
     x = np.linspace(-1, 1, 16, dtype=np.float32)[:, None] ** np.arange(6, dtype=np.float32)
 
-    def loss_fn(w, mask):
+    def loss_fn(w, mask, offset):
         # The offset makes the loss's rounding far larger than its last place.
-        return (mask * squared_error(x @ w, np.exp(x[:, 1]) + 100)).mean()
+        return (mask * squared_error(x @ w, np.exp(x[:, 1]) + offset)).mean()
 
-    tx, w = jaxcurv.natural_gradient(loss_fn, (np.ones(16),)), jnp.zeros(6)
+    tx, w = jaxcurv.natural_gradient(loss_fn, (np.ones(16), 100.0)), jnp.zeros(6)
     step = jax.jit(stepper(tx, loss_fn))
-    carry, _ = step((w, tx.init(w)), (np.zeros(16),))
-    assert carry[1].damping == 0 and not carry[0].any()
-    for _ in range(60):
-        carry, loss = step(carry, (np.ones(16),))
-    assert loss < 3e-9 and carry[1].damping < 1e-3
+    first, _ = step((w, tx.init(w)), (np.zeros(16), 100.0))
+    assert first[1].damping == 0 and not first[0].any()
+    # Few offsets round in a way that could hold a run in place.
+    for offset in range(50, 200):
+        carry = first
+        for _ in range(60):
+            carry, loss = step(carry, (np.ones(16), float(offset)))
+        assert loss < 3e-9 and carry[1].damping < 1e-3
 
 
 def test_steps_on_a_score_are_bounded_whatever_the_costs_unit(x64):

@@ -96,7 +96,9 @@ class Search:
             return Choice(full, kept=one, damping=damping, gain=gain)
 
         shares = jnp.array(SHARES[: None if settings.learning_rate is None else 2], one.dtype)
-        trials = jnp.array([(x, 0, 0) for x in shares] + [(0, full, 0), (0, 0, 1)])
+        # One jitter may hardly change the loss by chance, and would again while no step is taken.
+        jitter = (1 - 2 * (count % 2)).astype(one.dtype)
+        trials = jnp.array([(x, 0, 0) for x in shares] + [(0, full, 0), (0, 0, jitter)])
         (*tried, undone, rounded), bend = path.losses(full, trials)
         losses = jnp.stack(tried)
         best = jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))
