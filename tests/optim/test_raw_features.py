@@ -176,7 +176,7 @@ def test_rare_inputs_in_batches_of_one_do_not_blow_up(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", tasks.SHAPES[::17])
+@pytest.mark.parametrize("shape", [tasks.Shape(("squares",), None, 32), *tasks.SHAPES[::17]])
 def test_generated_tasks_never_blow_up(shape):
     outcomes = [tasks.check(seed, shape) for seed in range(20)]
     assert not any(x["blows up"] for x in outcomes)
