@@ -29,6 +29,7 @@ class Roles:
         terms: The number of marked losses in a batch, over all replicas, padding included.
         scored: Whether a marked loss is a score function, whose value says nothing about a step.
         saturating: The share of the losses whose curvature vanishes as they fall.
+        penalised: Whether the loss has a penalty on the parameters.
     """
 
     tables: frozenset[str]
@@ -36,6 +37,7 @@ class Roles:
     terms: int
     scored: bool
     saturating: Any
+    penalised: bool = False
 
     @classmethod
     def of(cls, plan: Plan, weighed: bool = False, axis_name: replicas.AxisName = None) -> "Roles":
@@ -53,6 +55,7 @@ class Roles:
             terms=terms * replicas.replica_count(axis_name),
             scored=any(mark.loss.scored for mark in plan.model.marks),
             saturating=saturation.share(plan.model, weighed, axis_name),
+            penalised=any(term.penalty for term in plan.model.terms),
         )
 
 

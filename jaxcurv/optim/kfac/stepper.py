@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxcurv._core import linalg
 from jaxcurv._core.shards import Shards, pinned
-from jaxcurv.optim.kfac import orthogonal, small_inputs
+from jaxcurv.optim.kfac import collapse, orthogonal, small_inputs
 from jaxcurv.optim.kfac.curvature import Curvature
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import Feedback
@@ -95,6 +95,11 @@ class Stepper:
             weights=self._norms(sizes, inverses),
         )
         rates = self.rule.rates(stacks, self.roles, proposal)
+        if self.rule.guards and collapse.is_possible(stacks, self.roles):
+            weights = collapse.without_biases(stacks, at.weights)
+            norms = self._norms({k: jnp.sum(x**2, 2) for k, x in weights.items()}, inverses)
+            factors = stacks.factors(curvature.statistics)
+            rates = collapse.restarted(rates, stacks, self.roles, proposal, factors, weights, norms)
         share = given_or(self.schedule, at.count, 1)
         steps = self._times(-share * rates.blocks, direction)
         if rates.radius is not None:
