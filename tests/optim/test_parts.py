@@ -78,10 +78,10 @@ def test_rows_that_share_a_term_count_as_the_geometric_mean():
     assert [STACKS.rows(statistics, n).item() for n in (4, 64, 1000)] == [16, 64, 64]
 
 
-def damping_of(a, g, given=None, before=None):
+def damping_of(a, g, given=None, before=None, part=1, linear=()):
     earlier = {"w": Kronecker(a if before is None else before, g)}
     rows = jnp.full(1, 12.0)  # The inputs' share is √(3 / 12).
-    evidence = Evidence(earlier, jnp.array(1.0), 1.0, jnp.array(7.0), rows, 1, (), {})
+    evidence = Evidence(earlier, jnp.array(1.0), 1.0, jnp.array(7.0), rows, part, (), {}, linear)
     shifts, damping = Damping(given).choose(STACKS, {"w": Kronecker(a, g)}, 3, evidence)
     return shifts["w"].a[0], shifts["w"].g[0], damping
 
@@ -93,6 +93,13 @@ def test_damping_is_the_one_given_or_follows_the_mean_eigenvalue(x64):
     on_a, on_g, _ = damping_of(a, G)
     assert_close([on_a, on_g], [np.full(3, 0.5 * 2), [0.25 * np.trace(G[0]) / 2]])
     assert damping_of(a, 0 * G)[2] == 7  # The gradient's length.
+
+
+def test_only_an_output_layer_is_damped_less_in_a_part_of_a_batch(x64):
+    a = np.diag([1.0, 2.0, 3.0])[None]
+    usual = damping_of(a, G, part=1 / 4)[2]
+    assert_close(damping_of(a, G, part=1 / 4, linear={"w"})[2], usual / 2)
+    assert damping_of(a, G, linear={"w"})[2] == damping_of(a, G)[2]
 
 
 def test_an_input_of_small_scale_is_damped_less_unless_it_is_rare(x64):
@@ -282,6 +289,14 @@ def test_the_damping_falls_with_a_squared_error_and_outlasts_a_cross_entropys_cu
         [scale(1e-4, 0) / scale(1e-2, 0), scale(1e-4, 1) / scale(1e-2, 1)], [0.01, 100], 1e-5
     )
     assert np.isfinite(scale(0, 1))
+
+
+def test_steady_gradients_count_against_a_fall_in_curvature_unless_the_batch_is_small():
+    def left(gain, terms):
+        roles = Roles(frozenset(), frozenset(), terms, False, 1)
+        return chosen().curvature_left(roles, Feedback(*jnp.float32([1, 1e-3, gain])))
+
+    assert_close([left(0.5, 1000), left(9, 32), left(9, 1000)], [0.01, 0.01, 0.03], 1e-5)
 
 
 def test_even_odds_are_the_cross_entropies_at_outputs_of_zero():

@@ -200,7 +200,7 @@ class Descent:
         rule, stacks = stepper.rule, stepper.stacks
         rows = replicated(source.stacks.rows)(old.curvature.statistics).max()
         scales = rule.damping_scale(roles, old.feedback), rule.batch_part(rows)
-        now = Occasion(old.count, old.key, grads, roles.tables, *scales)
+        now = Occasion(old.count, old.key, grads, roles.tables, *scales, roles.linear)
         smoothing = self.momentum.at(old.count, rule.curvature_left(roles, old.feedback))
         at = Point(old.count, old.feedback, smoothing, old.momentum, grads, weights)
         trial = Trial(source, stacks, roles, rule, at)

@@ -28,8 +28,8 @@ from jaxcurv.optim.kfac.steps import Proposal, Rates, given_or
 # singular directions, which are where Kronecker factors understate the curvature. So may a score
 # function's step, since its Fisher matrix is only a metric, and no Hessian.
 OVERSTEP = 4
-# The norm constraint `c`, as a share of the loss at the start. It never exceeds the recent loss,
-# or `√(rows / ENOUGH_ROWS)` of that in a smaller batch.
+# The norm constraint `c`, as a share of the loss at the start; less in a part of a batch. It never
+# exceeds the recent loss, or `√(rows / ENOUGH_ROWS)` of that in a smaller batch.
 LOSS_SHARE = 0.016
 # The radius is `RADIUS · √(min(rows / ENOUGH_ROWS, 1) / layers)`. A batch has `1/√rows` of one
 # row's noise, and the layers' changes to the outputs add up as independent ones do.
@@ -64,7 +64,12 @@ class ChosenRate(steps.StepRule):
         return jnp.minimum(rows / WHOLE_BATCH, 1)
 
     def curvature_left(self, roles: Roles, feedback: Feedback) -> Array:
-        return feedback.remaining**roles.saturating
+        """It holds back noise, of which steady gradients have little. They show in a gain above 1.
+
+        A small batch's are also steady between rare events, so they count for less.
+        """
+        steady = jnp.sqrt(feedback.gain * min(roles.terms / ENOUGH_ROWS, 1)).clip(1)
+        return jnp.minimum(steady * feedback.remaining, 1) ** roles.saturating
 
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
         """An exact fit has little noise to hold back, so the damping falls with the loss.
@@ -72,7 +77,7 @@ class ChosenRate(steps.StepRule):
         Where the curvature falls with the loss too, it would take the damping down with it and
         let single examples' noise be fitted. There the multiplier undoes that fall.
         """
-        return feedback.remaining ** (1 - 2 * roles.saturating)
+        return feedback.remaining / self.curvature_left(roles, feedback) ** 2
 
     def loss_scale(self, loss: Array, roles: Roles, even_odds: Array) -> Array:
         """Unscaled features start far above even odds, and that fall is no sign of a fit."""
@@ -93,7 +98,8 @@ class ChosenRate(steps.StepRule):
         gain = feedback.next_gain(proposal.agreement, share, most)
         stride = gain * decline
         left = feedback.recent_loss * jnp.sqrt(_fullness(proposal).max())
-        chosen = jnp.minimum(LOSS_SHARE * feedback.scale, left)
+        part = self.batch_part(proposal.rows.max())
+        chosen = jnp.minimum(LOSS_SHARE * part**0.25 * feedback.scale, left)
         chosen = jnp.where(chosen > 0, chosen, jnp.inf)
         bound = given_or(self.norm_constraint, count, chosen * stride**2)
         constrained = steps.constraint_limit(bound, proposal)
@@ -119,7 +125,8 @@ class ChosenRate(steps.StepRule):
         # An output layer would fit a batch of fewer rows than inputs exactly, noise and all.
         # The gradients of a few rows often agree by chance, hence the high power.
         inputs = np.maximum(stacks.shapes[:, 0], ENOUGH_ROWS)
-        quiet = jnp.clip(jnp.sqrt(proposal.rows / inputs), _steadiness(proposal) ** 8, 1)
+        rows = proposal.rows * self.batch_part(proposal.rows)
+        quiet = jnp.clip(jnp.sqrt(rows / inputs), _steadiness(proposal) ** 8, 1)
         usual = jnp.where(stacks.among(roles.linear - roles.tables), quiet, 1)
         return jnp.where(proposal.orthogonal, OVERSTEP, usual)
 

@@ -7,7 +7,6 @@ features have grown, and Newton's steps never leave it.
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxcurv._core import linalg
 from jaxcurv._matrices.blocks import Kronecker
@@ -25,13 +24,6 @@ def is_possible(stacks: Stacks, roles: Roles) -> bool:
     return roles.penalised and all(x.any() for x in _layers(stacks, roles))
 
 
-def without_biases(stacks: Stacks, weights: Named) -> Named:
-    """The stacked `weights`, with zeros in the rows of biases."""
-    kept = stacks.split(stacks.each(lambda _, place: place.bias is None))
-    stacked = stacks.gather(weights)
-    return {k: x.at[:, -1].multiply(kept[k].astype(x.dtype)) for k, x in stacked.items()}
-
-
 def restarted(
     rates: Rates,
     stacks: Stacks,
@@ -39,15 +31,15 @@ def restarted(
     proposal: Proposal,
     factors: dict[str, Kronecker],
     weights: Named,
-    norms: Array,
 ) -> Rates:
     """`rates`, or those that replace collapsed inner matrices by multiples of their directions.
 
-    `weights` are those `without_biases`, and have these `norms`. The new ones are as large as a new
-    layer's, or as costs a share of the loss. The biases go too, or units that died would stay so.
+    Those are as large as new weights, unless that would cost more than a share of the loss. The
+    biases go too, or units that have died would stay so.
     """
     (inner, outer), loss = _layers(stacks, roles), proposal.feedback.recent_loss
-    heads = stacks.split(outer)
+    heads, weights = stacks.split(outer), _without_biases(stacks, weights)
+    norms = jnp.sqrt(stacks.inner(weights, weights))
     squares = {
         k: squared_outputs(factors[k].a, x) if heads[k].any() else jnp.zeros_like(x[:, 0, :1])
         for k, x in weights.items()
@@ -64,6 +56,13 @@ def restarted(
     return rates._replace(
         blocks=jnp.where(anew, rate, rates.blocks), shrinking=jnp.where(anew, 1, rates.shrinking)
     )
+
+
+def _without_biases(stacks: Stacks, weights: Named) -> Named:
+    """The stacked `weights`, with zeros in the rows of biases."""
+    kept = stacks.split(stacks.each(lambda _, place: place.bias is None))
+    stacked = stacks.gather(weights)
+    return {k: x.at[:, -1].multiply(kept[k].astype(x.dtype)) for k, x in stacked.items()}
 
 
 def _layers(stacks: Stacks, roles: Roles) -> tuple[np.ndarray, np.ndarray]:

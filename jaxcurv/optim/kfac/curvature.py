@@ -61,6 +61,7 @@ class Occasion(NamedTuple):
         tables: The parameters whose rows are looked up.
         damping_scale: The step rule's multiplier of a chosen damping.
         part: How much of a whole batch this one counts for. Chosen periods shrink by its root.
+        linear: The parameters of output layers, whose damping does too.
     """
 
     count: Array  # type: ignore[assignment]
@@ -69,6 +70,7 @@ class Occasion(NamedTuple):
     tables: Collection[str]
     damping_scale: Any = 1.0
     part: Any = 1
+    linear: Collection[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +136,9 @@ class Refresher:
         ) -> Curvature:
             stacks = source.stacks
             factors, rows = stacks.factors(state.statistics), stacks.rows(state.statistics)
-            evidence = Evidence(before=stacks.factors(old), rows=rows, tables=now.tables, **known)
+            evidence = Evidence(
+                before=stacks.factors(old), rows=rows, tables=now.tables, linear=now.linear, **known
+            )
             shifts, damping = self.damping.choose(stacks, factors, count, evidence)
             return state._replace(
                 inverses=self.preconditioner.refresh(stacks, state.inverses, factors, shifts),

@@ -34,6 +34,7 @@ class Evidence(NamedTuple):
         part: How much of a whole batch that counts for.
         tables: The parameters whose rows are looked up.
         penalty: The curvature that penalties give the entries of some parameters.
+        linear: The parameters of output layers.
     """
 
     before: dict[str, Kronecker]
@@ -44,6 +45,7 @@ class Evidence(NamedTuple):
     part: Any
     tables: Collection[str]
     penalty: Named
+    linear: Collection[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +82,12 @@ class Damping:
         known = means > jnp.finfo(means.dtype).eps ** 2 * evidence.slope
         # The eigenvalues of an average over `rows` scatter by `√(width / rows)` of their mean. An
         # average of parts of batches takes in more of them.
-        scatter = jnp.sqrt(inputs * jnp.sqrt(evidence.part) / evidence.rows)
+        scatter = jnp.sqrt(inputs * evidence.part / evidence.rows)
         share = jnp.where(stacks.is_vector, 1, jnp.maximum(scatter, SHARE))
-        chosen = share * SHARE * evidence.scale * means
+        # In a part of a batch, an output layer's noise is held back by a shorter step instead. That
+        # is alike in all directions, where damping slows the weak inputs and the light losses most.
+        less = jnp.where(stacks.among(evidence.linear), jnp.sqrt(evidence.part), 1)
+        chosen = share * SHARE * evidence.scale * less * means
         if evidence.penalty:
             among = np.stack([stacks.among({name}) for name in evidence.penalty])
             each = jnp.stack(list(evidence.penalty.values())).astype(chosen.dtype)

@@ -96,10 +96,8 @@ class Stepper:
         )
         rates = self.rule.rates(stacks, self.roles, proposal)
         if self.rule.guards and collapse.is_possible(stacks, self.roles):
-            weights = collapse.without_biases(stacks, at.weights)
-            norms = self._norms({k: jnp.sum(x**2, 2) for k, x in weights.items()}, inverses)
             factors = stacks.factors(curvature.statistics)
-            rates = collapse.restarted(rates, stacks, self.roles, proposal, factors, weights, norms)
+            rates = collapse.restarted(rates, stacks, self.roles, proposal, factors, at.weights)
         share = given_or(self.schedule, at.count, 1)
         steps = self._times(-share * rates.blocks, direction)
         if rates.radius is not None:
