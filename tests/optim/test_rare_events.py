@@ -51,4 +51,4 @@ def test_one_positive_in_a_hundred_is_predicted_near_its_rate(hidden):
 @pytest.mark.slow
 def test_one_positive_in_a_thousand_does_not_stall_the_steps():
     rate, excess, state = fit((32, 32), 8.0)
-    assert 0.5 < rate < 2 and excess < 0.4 and state.feedback.gain > 0.2
+    assert 0.6 < rate < 1.5 and excess < 0.4 and state.feedback.gain > 0.2

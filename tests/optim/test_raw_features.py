@@ -82,6 +82,28 @@ def test_a_regression_ends_at_its_noise_when(change):
     assert found.max() < 5 and found[-500:].mean() < 1.2 * 0.1**2 / 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "shape",
+    [
+        tasks.Shape(("poisson",), None, 32),
+        tasks.Shape(("squares",), None, 200),
+        tasks.Shape(("squares",), jax.nn.relu, 200),
+    ],
+)
+def test_noise_does_not_grow_the_weights_of_an_input_before_it_wakes_for_good(shape):
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(tasks.STEPS, shape.batch, 8))
+        x[:600, :, -1] *= 1e-5
+        y = tasks.labels(shape.losses[0], x @ rng.normal(size=(8, 3)) / 2, rng, 1.0)
+        sizes = itertools.pairwise((8, *[16, 16] * bool(shape.hidden), 3))
+        params = [(rng.normal(size=s) / s[0] ** 0.5, np.zeros(s[1])) for s in sizes]
+        arrays = jax.tree.map(np.float32, (params, x, [y], [1], 0, 1))
+        found = tasks.losses(shape, "scheduled", 0.0, *arrays)
+        assert found[600:].max() < 3 * found[0]
+
+
 @pytest.mark.slow_after(0)
 @pytest.mark.parametrize("marked", [False, True])
 def test_counts_in_the_thousands_never_raise_a_poisson_loss(marked):

@@ -203,7 +203,11 @@ class Descent:
         now = Occasion(old.count, old.key, grads, roles.tables, *scales, roles.linear)
         smoothing = self.momentum.at(old.count, rule.curvature_left(roles, old.feedback))
         at = Point(old.count, old.feedback, smoothing, old.momentum, grads, weights)
-        trial = Trial(source, stacks, roles, rule, at)
+        wakes = replicated(functools.partial(small_inputs.woken, source.stacks))
+        woken = wakes(old.curvature.inverses, grads, old.momentum)
+        curvature = refresher.hurried(old.curvature, woken, old.count)
+        picked = curvature.inverses_due < old.curvature.inverses_due
+        trial = Trial(source, stacks, roles, rule, at, picked)
         # Both branches take the step. Compiled, it is traced once for the two.
         take = jax.jit(divided(stepper.step, stepper.shards))
 
@@ -225,9 +229,6 @@ class Descent:
             )
             return step, measured, state
 
-        wakes = replicated(functools.partial(small_inputs.woken, source.stacks))
-        woken = wakes(old.curvature.inverses, grads, old.momentum)
-        curvature = refresher.hurried(old.curvature, woken, old.count)
         step, measured, state = refresher.update(curvature, source, now, advance)
         momentum = smoothing.add(old.momentum, grads, step.good & ~measured.replaced)
         return self._updates(stepper, at, step, measured), state._replace(momentum=momentum)

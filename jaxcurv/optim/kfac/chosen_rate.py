@@ -22,7 +22,7 @@ from jaxcurv.optim.kfac.feedback import STEADY, Feedback
 from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.small_inputs import SMALL
 from jaxcurv.optim.kfac.stacks import Stacks
-from jaxcurv.optim.kfac.steps import Proposal, Rates, given_or
+from jaxcurv.optim.kfac.steps import Proposal, Rates, RowRegion, given_or
 
 # An orthogonalised step may be this many times Newton's. Little of it lies along the leading
 # singular directions, which are where Kronecker factors understate the curvature. So may a score
@@ -118,7 +118,9 @@ class ChosenRate(steps.StepRule):
         own = jnp.where(feedback.scale > 0, self._output_limit(roles, proposal, radius), trusted)
         blocks = jnp.minimum(rates.blocks, jnp.where(stacks.among(roles.linear), own, trusted))
         shrinking = self._shrinking(stacks, roles, proposal, blocks * per_size)
-        return rates._replace(blocks=blocks, shrinking=shrinking, radius=radius)
+        contrast = self._contrast(stacks, roles, proposal, gain)
+        small = RowRegion(radius, self.batch_part(proposal.rows), contrast)
+        return rates._replace(blocks=blocks, shrinking=shrinking, small=small)
 
     def _over_newton(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Array:
         """Each matrix's longest step, over Newton's."""
@@ -141,12 +143,22 @@ class ChosenRate(steps.StepRule):
         layers = jnp.maximum(linalg.ratio(jnp.sum(rows * parts), rows.max()), 1)
         # Only the rows that have curvature count. Else Newton's step would widen the margins of
         # separated data at a constant pace.
-        unfitted = jnp.sqrt(self.curvature_left(roles, proposal.feedback))
-        # Steady gradients have little noise, but those of a few rows often agree by chance.
+        left = self.curvature_left(roles, proposal.feedback)
+        # Steady gradients have little noise, but those of a few such rows often agree by chance.
         least = jnp.minimum(gain, 1) * _steadiness(proposal)
-        least *= jnp.sqrt(self.batch_part(proposal.rows))
+        least *= jnp.sqrt(self.batch_part(proposal.rows * left))
         quiet = jnp.clip(stride * jnp.sqrt(_fullness(proposal)), least, 1)
-        return RADIUS * unfitted * quiet / jnp.sqrt(layers)
+        return RADIUS * quiet * jnp.sqrt(left / layers)
+
+    def _contrast(self, stacks: Stacks, roles: Roles, proposal: Proposal, gain: Array) -> Array:
+        """An output layer's row whose gradient is only noise gets the radius of a batch of one.
+
+        An inner layer's signal is weak until its weights have grown, so it is held back only in
+        large batches. Long steady gradients, as a gain above 1 shows, are no noise.
+        """
+        rows = jnp.minimum(proposal.rows, ENOUGH_ROWS)
+        usual = jnp.where(stacks.among(roles.linear), jnp.sqrt(rows), rows / WHOLE_BATCH)
+        return usual / gain.clip(1) ** 2
 
     def _output_limit(self, roles: Roles, proposal: Proposal, radius: Array) -> Array:
         """The largest rate of an output layer, once a loss is measured.
@@ -199,6 +211,9 @@ class ScoredRate(ChosenRate):
         self, stacks: Stacks, roles: Roles, proposal: Proposal, gain: Array, stride: Array
     ) -> Array:
         return steps.RUNAWAY_RADIUS * stride
+
+    def _contrast(self, stacks: Stacks, roles: Roles, proposal: Proposal, gain: Array) -> Array:
+        return jnp.zeros_like(proposal.rows)
 
     def _shrinking(self, stacks: Stacks, roles: Roles, proposal: Proposal, moved: Array) -> None:
         return None

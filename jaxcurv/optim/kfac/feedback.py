@@ -59,12 +59,13 @@ class Feedback(NamedTuple):
         return ruins & (self.gain > FIRST_GAIN**2)
 
     def after_loss(
-        self, loss: Array, ratio: Array, scale: Array, curvature_left: Any
+        self, loss: Array, ratio: Array, scale: Array, curvature_left: Any, picked: Any = False
     ) -> "Feedback":
         """Takes in a batch's loss, its step's reduction ratio, and its `scale` as a first loss.
 
         A rise, from the last batch or by the step, counts only by the `curvature_left`. It may be
-        one rare mistake, or the price of a step that serves such mistakes.
+        one rare mistake, or the price of a step that serves such mistakes. A batch that was
+        `picked` for its gradient is no sample of the recent loss.
         """
         scale = scale.astype(self.first_loss.dtype)
         # The targets may grow, and a loss that can be negative may start near zero. One batch may
@@ -73,6 +74,7 @@ class Feedback(NamedTuple):
         seen = jnp.maximum(abs(loss), self.recent_loss / DECADE)
         rise = curvature_left * (seen - self.recent_loss)
         recent = jnp.minimum(seen, self.recent_loss + rise.clip(0)).astype(seen.dtype)
+        recent = jnp.where(picked, self.recent_loss, recent)
         return Feedback(
             jnp.where(self.first_loss > 0, first, scale),
             jnp.where(self.first_loss > 0, recent, seen),

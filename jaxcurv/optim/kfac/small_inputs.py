@@ -2,9 +2,12 @@
 
 Such an input may be in small units, and need large weights. Or it may be quiet for now, and later
 as large as any other. Then weights that had fitted its jitter would ruin the outputs, and a step by
-the old factors would overshoot. So its weights move in proportion to their size: a steady gradient
-grows them geometrically, and noise hardly does. And the batch in which it wakes enters the factors.
+the old factors would overshoot. So its weights move in proportion to their size, and less while
+their gradient does not stand out from the other inputs' noise. Signal then grows them
+geometrically, and noise hardly does. And the batch in which the input wakes enters the factors.
 """
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,11 +19,20 @@ from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.preconditioner import Inverses
 from jaxcurv.optim.kfac.stacks import Named, Stack, Stacks
+from jaxcurv.optim.kfac.steps import RowRegion
 
 # An input is small if its entry on `A⁻¹`'s diagonal is this many times the least.
 SMALL = DECADE**2
 # An input shows in every column of a gradient, so these few are enough to look at.
 _COLUMNS = 8
+
+
+class Rows(NamedTuple):
+    """Squared lengths of the rows of the direction, of `F⁻¹u` itself, and of the weights."""
+
+    moves: Named
+    plain: Named
+    sizes: Named
 
 
 def woken(stacks: Stacks, inverses: Inverses, grads: Named, momentum: Named) -> Array:
@@ -42,15 +54,12 @@ def woken(stacks: Stacks, inverses: Inverses, grads: Named, momentum: Named) -> 
     return jnp.isfinite(now) & (now > DECADE * usual)
 
 
-def shares(
-    stacks: Stacks, inverses: Inverses, moves: Named, sizes: Named, radius: Array, part: Array
-) -> Named:
+def shares(stacks: Stacks, inverses: Inverses, rows: Rows, region: RowRegion) -> Named:
     """The share of each row's step to take, in the stacks whose `A` is no diagonal.
 
-    `moves` and `sizes` are the squared lengths of the rows of the direction and of the weights.
-    `radius` is each matrix's bound on their ratio's root, and `part` is how much of a whole batch
-    it has. In a small one, noise moves the weights further.
+    In a part of a batch, noise moves the weights further.
     """
+    (radius, part, contrast), moves = region, rows.moves
     names = [k for k in moves if inverses[k]["a"].ndim == 3]
     found: Named = {}
     numbers, biased = stacks.split(np.arange(len(radius))), stacks.each(lambda _, x: bool(x.bias))
@@ -58,7 +67,7 @@ def shares(
         group = [names[i] for i in members]
         which = np.concatenate([numbers[k] for k in group])
         own = kernels.together([linalg.diagonal(inverses[k]["a"]) for k in group])
-        move, size = (kernels.together([x[k] for k in group]) for x in (moves, sizes))
+        move, plain, size = (kernels.together([x[k] for k in group]) for x in rows)
         inputs, outputs = stacks.shapes[which].transpose(2, 0, 1)
         places = np.arange(own.shape[1])[None]
         least = own.min(1, keepdims=True, where=places < inputs, initial=jnp.inf)
@@ -72,7 +81,13 @@ def shares(
         # Those of a new layer are larger, and a whole batch may start from them.
         new = (outputs / inputs).astype(size.dtype) * whole**4
         size = jnp.maximum(size, jnp.maximum(usual, new))
-        share = jnp.where(small & (move > 0), radius[which] * jnp.sqrt(linalg.ratio(size, move)), 1)
+        # Noise moves a row by the root of its entry in `A⁻¹`. Fitted rows show its level.
+        white = linalg.ratio(plain, own)
+        noise = white.mean(1, keepdims=True, where=(places < inputs) & ~small)
+        signal = linalg.ratio(jnp.maximum(white, noise), contrast[which] * noise, 1.0).clip(max=1)
+        # Where most inputs are small, they are the typical ones, and no quiet exceptions.
+        bound = radius[which] * signal ** (count / (inputs - biased[which]).astype(count.dtype))
+        share = jnp.where(small & (move > 0), bound * jnp.sqrt(linalg.ratio(size, move)), 1)
         parts = kernels.apart(share.clip(max=1), [moves[k] for k in group])
         found.update(zip(group, parts, strict=True))
     return found

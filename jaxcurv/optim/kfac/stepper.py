@@ -79,8 +79,9 @@ class Stepper:
             self.preconditioner, stacks, inverses, smoothed, self.shards
         )
         overlap = stacks.inner(direction, stacks.gather(at.momentum)).sum()
+        plain = direction
         evened, direction = self._orthogonalized(direction, u, inverses)
-        moves = {name: jnp.sum(x**2, 2) for name, x in direction.items()}
+        moves = _row_squares(direction)
         sizes = stacks.row_squares(at.weights)
         proposal = Proposal(
             count=at.count,
@@ -100,10 +101,10 @@ class Stepper:
             rates = collapse.restarted(rates, stacks, self.roles, proposal, factors, at.weights)
         share = given_or(self.schedule, at.count, 1)
         steps = self._times(-share * rates.blocks, direction)
-        if rates.radius is not None:
-            radius = linalg.ratio(rates.radius, rates.blocks)
-            part = jnp.asarray(self.rule.batch_part(proposal.rows))
-            for k, x in small_inputs.shares(stacks, inverses, moves, sizes, radius, part).items():
+        if rates.small is not None:
+            region = rates.small._replace(radius=linalg.ratio(rates.small.radius, rates.blocks))
+            squares = small_inputs.Rows(moves, _row_squares(plain), sizes)
+            for k, x in small_inputs.shares(stacks, inverses, squares, region).items():
                 steps[k] = small_inputs.limited(steps[k], x, stacks.stacks[k], curvature.statistics)
         if rates.shrinking is not None:
             own = {k: x if k in self.masked else jnp.zeros_like(x) for k, x in at.weights.items()}
@@ -152,3 +153,7 @@ class Stepper:
     def _times(self, numbers: Array, matrices: Named) -> Named:
         own = self.stacks.split(numbers)
         return {k: own[k][:, None].astype(x.dtype) * x for k, x in matrices.items()}
+
+
+def _row_squares(matrices: Named) -> Named:
+    return {name: jnp.sum(x**2, 2) for name, x in matrices.items()}

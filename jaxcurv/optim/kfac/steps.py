@@ -63,6 +63,21 @@ class Proposal(NamedTuple):
     weights: Array
 
 
+class RowRegion(NamedTuple):
+    """For each matrix, the trust region of the rows of its small inputs.
+
+    Attributes:
+        radius: The longest step of a row, over its weights' size.
+        part: How much of a whole batch the matrix has.
+        contrast: A row gets the whole radius if its whitened momentum has this many times the
+            other rows' mean square, and a share down to `1 / contrast` if it has less.
+    """
+
+    radius: Array
+    part: Array
+    contrast: Array
+
+
 class Rates(NamedTuple):
     """A step rule's answer, before any schedule.
 
@@ -71,14 +86,14 @@ class Rates(NamedTuple):
         learning_rate: The one to report, and to decay the weights by.
         gain: The next `Feedback.gain`.
         shrinking: For each matrix, the share of its weights to take away; `None` for none at all.
-        radius: For each matrix, that of the rows of small inputs, if they have one.
+        small: That of the rows of small inputs, if they have one.
     """
 
     blocks: Array
     learning_rate: Array
     gain: Array
     shrinking: Array | None = None
-    radius: Array | None = None
+    small: RowRegion | None = None
 
 
 class StepRule(abc.ABC):

@@ -46,13 +46,17 @@ class Measured(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """For steps that start `at` a point, whose gradient is that of the source's batch."""
+    """For steps that start `at` a point, whose gradient is that of the source's batch.
+
+    That batch is `picked` if only its gradient made the trial due.
+    """
 
     source: Source
     stacks: Stacks
     roles: Roles
     rule: StepRule
     at: Point
+    picked: Array
 
     def run(
         self, step: Step, statistics: Statistics, ratio: Array, inverted: Array | None
@@ -104,7 +108,7 @@ class Trial:
         ceiling = even_odds(self.source.plan.model, self.source.axis_name)
         scale = self.rule.loss_scale(abs(loss), self.roles, ceiling)
         left = self.rule.curvature_left(self.roles, old.feedback)
-        feedback = old.feedback.after_loss(loss, ratio, scale, left)
+        feedback = old.feedback.after_loss(loss, ratio, scale, left, self.picked)
         new = old._replace(ratio=ratio, feedback=feedback)
         return keep_unless(good & jnp.isfinite(ratio + loss), new, old)
 
