@@ -86,7 +86,8 @@ def shares(stacks: Stacks, inverses: Inverses, rows: Rows, region: RowRegion) ->
         noise = white.mean(1, keepdims=True, where=(places < inputs) & ~small)
         signal = linalg.ratio(jnp.maximum(white, noise), contrast[which] * noise, 1.0).clip(max=1)
         # Where most inputs are small, they are the typical ones, and no quiet exceptions.
-        bound = radius[which] * signal ** (count / (inputs - biased[which]).astype(count.dtype))
+        typical = count / features.sum(1, keepdims=True).clip(1).astype(count.dtype)
+        bound = radius[which] * signal**typical
         share = jnp.where(small & (move > 0), bound * jnp.sqrt(linalg.ratio(size, move)), 1)
         parts = kernels.apart(share.clip(max=1), [moves[k] for k in group])
         found.update(zip(group, parts, strict=True))
