@@ -213,6 +213,7 @@ class ScoredRate(ChosenRate):
         return steps.RUNAWAY_RADIUS * stride
 
     def _contrast(self, stacks: Stacks, roles: Roles, proposal: Proposal, gain: Array) -> Array:
+        """No row needs to stand out: each gets the whole radius."""
         return jnp.zeros_like(proposal.rows)
 
     def _shrinking(self, stacks: Stacks, roles: Roles, proposal: Proposal, moved: Array) -> None:

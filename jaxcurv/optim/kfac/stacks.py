@@ -54,6 +54,11 @@ class Stack:
         return sum(place.weight.shape[0] for place in self.members)
 
 
+def row_squares(stacked: Named) -> Named:
+    """The squared length of each row of each matrix."""
+    return {name: jnp.sum(x**2, 2) for name, x in stacked.items()}
+
+
 class Stacks:
     """The stacks, each named after its first block, for statistics and parameters like these.
 
@@ -139,9 +144,9 @@ class Stacks:
             for name, stack in self.stacks.items()
         }
 
-    def row_squares(self, leaves: Named) -> Named:
-        """The squared length of each row of `gather(leaves)`."""
-        found = {name: jnp.sum(x**2, 2) for name, x in self.gather(leaves).items()}
+    def weight_squares(self, leaves: Named) -> Named:
+        """`row_squares(gather(leaves))`, with no copy of a large matrix."""
+        found = row_squares(self.gather(leaves))
         for name, stack in self.stacks.items():
             if stack.kind != "vector" and math.prod(stack.members[0].weight.shape) >= _LARGE:
                 parts = [

@@ -25,7 +25,7 @@ from jaxcurv.optim.kfac.preconditioner import (
     squared_outputs,
 )
 from jaxcurv.optim.kfac.roles import Roles
-from jaxcurv.optim.kfac.stacks import Named, Stacks
+from jaxcurv.optim.kfac.stacks import Named, Stacks, row_squares
 from jaxcurv.optim.kfac.steps import Outputs, Proposal, StepRule, given_or
 
 
@@ -81,8 +81,8 @@ class Stepper:
         overlap = stacks.inner(direction, stacks.gather(at.momentum)).sum()
         plain = direction
         evened, direction = self._orthogonalized(direction, u, inverses)
-        moves = _row_squares(direction)
-        sizes = stacks.row_squares(at.weights)
+        moves = row_squares(direction)
+        sizes = stacks.weight_squares(at.weights)
         proposal = Proposal(
             count=at.count,
             feedback=at.feedback,
@@ -103,7 +103,7 @@ class Stepper:
         steps = self._times(-share * rates.blocks, direction)
         if rates.small is not None:
             region = rates.small._replace(radius=linalg.ratio(rates.small.radius, rates.blocks))
-            squares = small_inputs.Rows(moves, _row_squares(plain), sizes)
+            squares = small_inputs.Rows(moves, row_squares(plain), sizes)
             for k, x in small_inputs.shares(stacks, inverses, squares, region).items():
                 steps[k] = small_inputs.limited(steps[k], x, stacks.stacks[k], curvature.statistics)
         if rates.shrinking is not None:
@@ -153,7 +153,3 @@ class Stepper:
     def _times(self, numbers: Array, matrices: Named) -> Named:
         own = self.stacks.split(numbers)
         return {k: own[k][:, None].astype(x.dtype) * x for k, x in matrices.items()}
-
-
-def _row_squares(matrices: Named) -> Named:
-    return {name: jnp.sum(x**2, 2) for name, x in matrices.items()}
