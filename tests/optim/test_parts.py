@@ -206,6 +206,8 @@ def rates(rule, loss=1.0, rows=4.0, saturating=0, linear=(), scored=False, **giv
         newton=jnp.array(1 - 0.9),
         outputs=lambda: Outputs(*jnp.array(outputs)[:, None]),
         agreement=given.pop("agreement", 0.0),
+        carried=jnp.array(given.pop("carried", 1.0)),
+        last_rate=jnp.array(given.pop("last_rate", 0.0)),
         orthogonal=np.full(1, given.pop("orthogonal", False)),
         **{k: jnp.full(1, x) for k, x in (numbers | given | {"rows": rows}).items()},
     )
@@ -325,3 +327,29 @@ def test_only_the_rows_of_very_small_inputs_count_less_in_the_chosen_radius():
     usual, smaller, tiny, tinier = chosen().row_weights(inverse).ravel()
     assert usual == smaller == 1 and tiny == pytest.approx(100 * tinier)
     assert chosen(trust_radius=0.1).row_weights(inverse) == 1
+
+
+def test_a_small_batchs_output_layer_regains_its_rate_slowly_after_a_leap(x64):
+    steady = {"linear": "w", "agreement": 1.0}
+    free, noisy = rate(**steady), rate(linear="w")
+    leap = rates(chosen(), **steady, carried=0.01, quadratic=100.0)
+    assert leap.held < free / 4
+    assert rates(chosen(), **steady, carried=0.05, quadratic=100.0).held == pytest.approx(free)
+    later = rates(chosen(), **steady, last_rate=leap.held)
+    assert leap.held < later.blocks.item() < 1.5 * leap.held
+    assert later.held == pytest.approx(later.blocks.item())
+    assert later.learning_rate == rates(chosen(), **steady).learning_rate
+    # It is never held below the rate for mere noise.
+    assert rate(**steady, last_rate=1e-20) == pytest.approx(noisy, rel=0.2)
+
+
+@pytest.mark.parametrize("case", [{"rows": 32.0}, {"carried": 0.05}, {"rule": chosen(None, 1.0)}])
+def test_a_whole_batch_a_leap_and_a_given_bound_are_not_held(x64, case):
+    steady = {"linear": "w", "agreement": 1.0} | case
+    assert rate(**steady, last_rate=1e-20) == rate(**steady)
+
+
+def test_a_batch_picked_for_its_gradient_leaves_the_recent_loss():
+    before, (loss, ratio) = Feedback(*jnp.array([8.0, 1.0, 1.0])), jnp.array([5.0, 1.0])
+    found = [before.after_loss(loss, ratio, loss, 1, picked) for picked in (False, True)]
+    assert [x.recent_loss for x in found] == [5, 1]

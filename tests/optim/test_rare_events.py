@@ -1,4 +1,4 @@
-"""On its defaults, `kfac` fits a classifier whose positives are absent from most batches."""
+"""On its defaults, `kfac` fits labels and targets that are absent from most batches."""
 
 import itertools
 
@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import jaxcurv
+from tests.optim import tasks
 from tests.optim.problems import stepper
 
 STEPS, BATCH, INPUTS = 3000, 32, 20
@@ -52,3 +53,34 @@ def test_one_positive_in_a_hundred_is_predicted_near_its_rate(hidden):
 def test_one_positive_in_a_thousand_does_not_stall_the_steps():
     rate, excess, state = fit((32, 32), 8.0)
     assert 0.6 < rate < 1.5 and excess < 0.4 and state.feedback.gain > 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "hidden", "batch"), [("poisson", jnp.tanh, 1), ("squares", None, 1)]
+)
+def test_rare_targets_in_a_small_batch_are_predicted_near_their_mean(name, hidden, batch):
+    """The typical target is zero. With no hold on the rate, these get about a quarter of it."""
+    shape, rate, steps = tasks.Shape((name,), hidden, batch), 0.03, 2000
+    mean, link = (rate, jnp.exp) if name == "poisson" else (1.0, lambda z: z)
+
+    def loss(params, x, y):
+        return tasks.loss_fn(shape, params, x, [y], [1.0], 0.0)
+
+    @jax.jit
+    def predicted(start, x, y):
+        tx = jaxcurv.kfac(loss, (x[0], y[0]), schedule=optax.linear_schedule(1.0, 0.0, steps))
+        (params, _), _ = jax.lax.scan(stepper(tx, loss), (start, tx.init(start)), (x, y))
+        for w, b in params[:-1]:
+            x = hidden(x @ w + b[None, None])
+        return link(x @ params[-1][0] + params[-1][1][None, None]).mean()
+
+    def share(seed):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(steps, batch, 8))
+        y = rng.poisson(rate, (steps, batch, 3)) * mean / rate
+        sizes = itertools.pairwise((8, *[16, 16] * bool(hidden), 3))
+        start = [(rng.normal(size=s) / s[0] ** 0.5, np.zeros(s[1])) for s in sizes]
+        return predicted(*jax.tree.map(np.float32, (start, x, y))) / mean
+
+    assert 0.5 < np.mean([share(seed) for seed in range(4)]) < 1.4

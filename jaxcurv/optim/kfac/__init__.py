@@ -192,7 +192,8 @@ def kfac(
             `learning_rate` it is 0.25, and shortens the step as a whole. `math.inf` turns it off.
         norm_constraint: A bound `c` that scales a step by `min(1, √(c / (η² uᵀF⁻¹u)))`. By default
             it is a share of the first loss. With a `learning_rate` there is none by default.
-        weight_decay: Each step also takes `state.learning_rate · weight_decay · params` away.
+        weight_decay: Each step also takes `state.learning_rate · weight_decay · params` away. In a
+            batch of fewer than 32 rows, the rate is the one before the output layer's is held.
         mask: The parameters that decay, as in `optax.adamw`. Where steps are noisy, and with no
             `learning_rate` or `trust_radius`, the inner matrices among them also shrink a little,
             to offset the growth that noisy steps cause. `mask=False` turns both off.

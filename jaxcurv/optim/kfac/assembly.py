@@ -57,7 +57,8 @@ class KfacState(NamedTuple):
     """The state of `kfac`: that of `scale_by_kfac`, and these.
 
     Attributes:
-        learning_rate: That of the last step: the one given, or the one chosen.
+        learning_rate: That of the last step: the one given, or the one chosen. In a batch of fewer
+            than 32 rows, the chosen one is that to which the output layer is held.
         reduction_ratio: By how much the last measured step lowered its batch's loss, over what the
             quadratic model predicted. It is 1 until a step has been measured.
         feedback: What else those measurements have shown.
@@ -202,7 +203,9 @@ class Descent:
         scales = rule.damping_scale(roles, old.feedback), rule.batch_part(rows)
         now = Occasion(old.count, old.key, grads, roles.tables, *scales, roles.linear)
         smoothing = self.momentum.at(old.count, rule.curvature_left(roles, old.feedback))
-        at = Point(old.count, old.feedback, smoothing, old.momentum, grads, weights)
+        at = Point(
+            old.count, old.feedback, old.learning_rate, smoothing, old.momentum, grads, weights
+        )
         wakes = replicated(functools.partial(small_inputs.woken, source.stacks))
         woken = wakes(old.curvature.inverses, grads, old.momentum)
         curvature = refresher.hurried(old.curvature, woken, old.count)
@@ -252,7 +255,7 @@ class Descent:
         # The compiler may not drop a product with zero.
         if not isinstance(self.weight_decay, int | float) or self.weight_decay != 0:
             decay = checks.at_step(self.weight_decay, at.count)
-            shrink = jnp.where(step.good, step.learning_rate * decay, 0)
+            shrink = jnp.where(step.good, step.decay_rate * decay, 0)
             for name in sorted(stepper.masked):
                 steps[name] -= shrink.astype(steps[name].dtype) * at.weights[name]
         if not stepper.rule.guards:

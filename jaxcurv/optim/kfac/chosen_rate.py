@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from jaxcurv._core import checks, linalg
-from jaxcurv.optim.kfac import steps
+from jaxcurv.optim.kfac import hold, steps
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import STEADY, Feedback
 from jaxcurv.optim.kfac.roles import Roles
@@ -117,20 +117,28 @@ class ChosenRate(steps.StepRule):
         trusted = linalg.ratio(radius, per_size, jnp.inf)
         own = jnp.where(feedback.scale > 0, self._output_limit(roles, proposal, radius), trusted)
         blocks = jnp.minimum(rates.blocks, jnp.where(stacks.among(roles.linear), own, trusted))
-        shrinking = self._shrinking(stacks, roles, proposal, blocks * per_size)
+        rates = rates._replace(blocks=blocks)
+        if self.guards:
+            before = jnp.asarray(given_or(self.schedule, jnp.maximum(count - 1, 0), 1))
+            last = linalg.ratio(proposal.last_rate, before)
+            limits = hold.Hold(last, stride * newton, self._quiet(stacks, proposal), part)
+            rates = hold.applied(rates, limits, stacks, roles, proposal)
+        shrinking = self._shrinking(stacks, roles, proposal, rates.blocks * per_size)
         contrast = self._contrast(stacks, roles, proposal, gain)
         small = RowRegion(radius, self.batch_part(proposal.rows), contrast)
-        return rates._replace(blocks=blocks, shrinking=shrinking, small=small)
+        return rates._replace(shrinking=shrinking, small=small)
 
     def _over_newton(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Array:
         """Each matrix's longest step, over Newton's."""
-        # An output layer would fit a batch of fewer rows than inputs exactly, noise and all.
         # The gradients of a few rows often agree by chance, hence the high power.
-        inputs = np.maximum(stacks.shapes[:, 0], ENOUGH_ROWS)
-        rows = proposal.rows * self.batch_part(proposal.rows)
-        quiet = jnp.clip(jnp.sqrt(rows / inputs), _steadiness(proposal) ** 8, 1)
+        quiet = jnp.maximum(self._quiet(stacks, proposal), _steadiness(proposal) ** 8)
         usual = jnp.where(stacks.among(roles.linear - roles.tables), quiet, 1)
         return jnp.where(proposal.orthogonal, OVERSTEP, usual)
+
+    def _quiet(self, stacks: Stacks, proposal: Proposal) -> Array:
+        """An output layer's share of Newton's step, which would fit a few rows, noise and all."""
+        inputs = np.maximum(stacks.shapes[:, 0], ENOUGH_ROWS)
+        return jnp.sqrt(proposal.rows * self.batch_part(proposal.rows) / inputs).clip(max=1)
 
     def _radius(
         self, stacks: Stacks, roles: Roles, proposal: Proposal, gain: Array, stride: Array

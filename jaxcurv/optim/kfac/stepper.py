@@ -14,7 +14,6 @@ from jaxcurv._core import linalg
 from jaxcurv._core.shards import Shards, pinned
 from jaxcurv.optim.kfac import collapse, orthogonal, small_inputs
 from jaxcurv.optim.kfac.curvature import Curvature
-from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import Feedback
 from jaxcurv.optim.kfac.momentum import Smoothing
 from jaxcurv.optim.kfac.preconditioner import (
@@ -34,6 +33,7 @@ class Point(NamedTuple):
 
     count: Array  # type: ignore[assignment]
     feedback: Feedback
+    last_rate: Array
     smoothing: Smoothing
     momentum: Named
     grads: Named
@@ -46,6 +46,7 @@ class Step(NamedTuple):
     Attributes:
         stacked: The change of each stack's matrices.
         learning_rate: The one to report, with the schedule in it.
+        decay_rate: The one to decay the weights by, likewise.
         gain: The next `Feedback.gain`.
         good: Whether the step counts. If not, it is zero.
         leaps: Whether the gradient outweighs the momentum, as after steps by stale factors.
@@ -53,6 +54,7 @@ class Step(NamedTuple):
 
     stacked: Named
     learning_rate: Array
+    decay_rate: Array
     gain: Array
     good: Array
     leaps: Array
@@ -88,6 +90,8 @@ class Stepper:
             feedback=at.feedback,
             newton=at.smoothing.newton,
             agreement=at.smoothing.agreement(quadratic.sum(), overlap),
+            carried=linalg.ratio(abs(overlap), quadratic.sum(), 1.0),
+            last_rate=at.last_rate,
             orthogonal=evened,
             length=self._norms(moves, inverses),
             quadratic=quadratic,
@@ -111,12 +115,14 @@ class Stepper:
             shrunk = self._times(-share * rates.shrinking, stacks.gather(own))
             steps = jax.tree.map(jnp.add, steps, shrunk)
         good = finite & jnp.isfinite(quadratic.sum())
+        reported = rates.learning_rate if rates.held is None else rates.held
         return Step(
             stacked={name: jnp.where(good, x, 0) for name, x in steps.items()},
-            learning_rate=jnp.asarray(share * rates.learning_rate),
+            learning_rate=jnp.asarray(share * reported),
+            decay_rate=jnp.asarray(share * rates.learning_rate),
             gain=rates.gain,
             good=good,
-            leaps=good & (DECADE * abs(overlap) < quadratic.sum()),
+            leaps=good & proposal.leaps,
         )
 
     def _orthogonalized(

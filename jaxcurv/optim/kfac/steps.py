@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcurv._core import checks, linalg
+from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import Feedback
 from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.stacks import Stacks
@@ -43,6 +44,8 @@ class Proposal(NamedTuple):
         feedback: What earlier steps have shown.
         newton: The rate of Newton's step, given the momentum.
         agreement: Of successive gradients: 1 if they are equal, and 0 if they are independent.
+        carried: The share of `uᵀF⁻¹u` that the momentum accounts for: `|mᵀF⁻¹u| / uᵀF⁻¹u`.
+        last_rate: The one that the last step reported.
         orthogonal: Whether the direction `D` is the orthogonalised form of `F⁻¹u`, or that itself.
         length: `‖D‖`, with the rule's `row_weights`.
         quadratic: The matrix's share of `uᵀF⁻¹u`.
@@ -55,12 +58,19 @@ class Proposal(NamedTuple):
     feedback: Feedback
     newton: Array
     agreement: Array
+    carried: Array
+    last_rate: Array
     orthogonal: np.ndarray
     length: Array
     quadratic: Array
     outputs: Callable[[], Outputs]
     rows: Array
     weights: Array
+
+    @property
+    def leaps(self) -> Array:
+        """Whether the gradient outweighs the momentum."""
+        return DECADE * self.carried < 1
 
 
 class RowRegion(NamedTuple):
@@ -83,10 +93,11 @@ class Rates(NamedTuple):
 
     Attributes:
         blocks: For each matrix, the multiple of its direction to take.
-        learning_rate: The one to report, and to decay the weights by.
+        learning_rate: The one to decay the weights by, and to report unless another is `held`.
         gain: The next `Feedback.gain`.
         shrinking: For each matrix, the share of its weights to take away; `None` for none at all.
         small: That of the rows of small inputs, if they have one.
+        held: The rate to which the output layer is held, if it may be.
     """
 
     blocks: Array
@@ -94,6 +105,7 @@ class Rates(NamedTuple):
     gain: Array
     shrinking: Array | None = None
     small: RowRegion | None = None
+    held: Array | None = None
 
 
 class StepRule(abc.ABC):
