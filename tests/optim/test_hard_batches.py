@@ -57,6 +57,18 @@ def test_factors_that_overflow_are_refused_although_the_gradient_is_finite():
     assert (state.skipped, state.curvature.weight) == (1, 0)
 
 
+@pytest.mark.parametrize("factor", [1e19, 1e22, 1e25, 1e30])
+def test_a_direction_whose_square_overflows_leaves_the_weights_finite(factor):
+    """A saturated layer has next to no curvature, until one example is not saturated."""
+    batch = X * np.float32([1, 1, 1, 1e-4]), Y, ONES
+    params, state = run([batch] * 20)
+    inverses = state.curvature.inverses
+    inverses["w"]["g"] = inverses["w"]["g"] * np.float32(factor)
+    curvature = state.curvature._replace(statistics_due=np.int32(99), inverses_due=np.int32(99))
+    after, _ = run([batch], (params, state._replace(curvature=curvature)))
+    np.testing.assert_allclose(flat(after), flat(params), atol=0.5)
+
+
 def test_an_empty_batch_does_not_decay_the_statistics():
     empty = X, Y, 0 * ONES
     before = run([empty, GOOD, GOOD])

@@ -199,9 +199,7 @@ class ChosenRate(steps.StepRule):
         # A label is noisy even in a large batch, unless there is one for each of the weights.
         of_labels = roles.saturating * (1 - roles.terms / stacks.shapes.prod(1))
         noise = proposal.feedback.remaining * jnp.maximum(1 - _fullness(proposal), of_labels)
-        # A direction whose length overflows has a rate of 0, and their product is NaN.
-        spared = stacks.among(roles.linear) | stacks.is_vector | jnp.isnan(moved)
-        return jnp.where(spared, 0, noise * moved**2)
+        return jnp.where(stacks.among(roles.linear) | stacks.is_vector, 0, noise * moved**2)
 
 
 class ScoredRate(ChosenRate):

@@ -117,7 +117,8 @@ class Stepper:
         good = finite & jnp.isfinite(quadratic.sum())
         reported = rates.learning_rate if rates.held is None else rates.held
         return Step(
-            stacked={name: jnp.where(good, x, 0) for name, x in steps.items()},
+            # A direction whose length overflows has no rate, although `uᵀF⁻¹u` may be finite.
+            stacked={k: jnp.where(good & jnp.isfinite(x), x, 0) for k, x in steps.items()},
             learning_rate=jnp.asarray(share * reported),
             decay_rate=jnp.asarray(share * rates.learning_rate),
             gain=rates.gain,
