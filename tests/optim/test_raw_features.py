@@ -256,6 +256,21 @@ def test_a_measured_step_that_ruins_its_batch_is_shortened_until_it_does_not():
     assert state.count == 4 and state.skipped == 0
 
 
+@pytest.mark.parametrize(("batch", "favoured"), [(1, True), (32, False)])
+def test_a_small_batchs_bias_takes_counts_far_above_the_predicted_rate(batch, favoured):
+    """The features tell nothing of the counts. A whole batch has too little noise to matter."""
+
+    def loss(p, x, y):
+        z = x @ p["w"] + p["b"]
+        return jnp.mean(jnp.exp(z) - y * z + jax.scipy.special.xlogy(y, y) - y)
+
+    rng, start = np.random.default_rng(0), {"w": jnp.zeros(8), "b": jnp.zeros(())}
+    x, y = abs(rng.normal(size=(15, batch, 8))), 1.0 * rng.poisson(1e3, (15, batch))
+    tx = jaxcurv.kfac(loss, (x[0], y[0]))
+    (end, _), _ = jax.lax.scan(stepper(tx, loss), (start, tx.init(start)), (x, y))
+    assert end["b"] > 0.1 and (abs(end["w"]).sum() < end["b"] / 10) == favoured
+
+
 @pytest.mark.slow
 def test_a_log_rate_survives_its_first_step_by_much_newer_factors():
     assert not any(tasks.check(11009, tasks.Shape(("poisson",), jax.nn.relu, 256)).values())
@@ -263,7 +278,12 @@ def test_a_log_rate_survives_its_first_step_by_much_newer_factors():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("hidden", "batch", "seeds"), [(jax.nn.relu, 4, (26, 336)), (None, 1, (1140, 1392))]
+    ("hidden", "batch", "seeds"),
+    [
+        (jax.nn.relu, 1, (300774, 300956, 301203, 302136)),
+        (jax.nn.relu, 4, (26, 336, 896, 302851, 304653)),
+        (None, 1, (1140, 1392)),
+    ],
 )
 def test_a_log_rate_does_not_blow_up_in_small_batches(hidden, batch, seeds):
     for seed in seeds:

@@ -201,7 +201,8 @@ class Descent:
         rule, stacks = stepper.rule, stepper.stacks
         rows = replicated(source.stacks.rows)(old.curvature.statistics).max()
         scales = rule.damping_scale(roles, old.feedback), rule.batch_part(rows)
-        now = Occasion(old.count, old.key, grads, roles.tables, *scales, roles.linear)
+        loss = old.feedback.scale if rule.guards else None
+        now = Occasion(old.count, old.key, grads, roles.tables, *scales, roles.linear, loss)
         smoothing = self.momentum.at(old.count, rule.curvature_left(roles, old.feedback))
         at = Point(
             old.count, old.feedback, old.learning_rate, smoothing, old.momentum, grads, weights

@@ -62,6 +62,7 @@ class Occasion(NamedTuple):
         damping_scale: The step rule's multiplier of a chosen damping.
         part: How much of a whole batch this one counts for. Chosen periods shrink by its root.
         linear: The parameters of output layers, whose damping does too.
+        loss: Its scale, if their damping is to go by it.
     """
 
     count: Array  # type: ignore[assignment]
@@ -71,6 +72,7 @@ class Occasion(NamedTuple):
     damping_scale: Any = 1.0
     part: Any = 1
     linear: Collection[str] = ()
+    loss: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,6 +166,7 @@ class Refresher:
                 "weight": jnp.where(fresh | source.ready, new.weight, jnp.inf),
                 "scale": now.damping_scale,
                 "slope": slope,
+                "loss": now.loss,
                 # It is told from the factors, so it is unknown before the first.
                 "part": jnp.where(state.weight > 0, now.part, 1),
                 "penalty": source.penalty() if self.damping.given is None else {},

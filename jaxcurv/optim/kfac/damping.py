@@ -35,6 +35,7 @@ class Evidence(NamedTuple):
         tables: The parameters whose rows are looked up.
         penalty: The curvature that penalties give the entries of some parameters.
         linear: The parameters of output layers.
+        loss: Its scale, or zero if that is not yet known. `None` damps their biases as any input.
     """
 
     before: dict[str, Kronecker]
@@ -46,6 +47,7 @@ class Evidence(NamedTuple):
     tables: Collection[str]
     penalty: Named
     linear: Collection[str] = ()
+    loss: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,11 +103,32 @@ class Damping:
         on_a, on_g = split(jnp.where(known, chosen, guess), known * mean_g)
         tilt = jnp.where(stacks.is_vector, 1, jnp.sqrt(share / SHARE))
         on_inputs = _on_inputs(stacks, factors, evidence, on_a * tilt)
+        if evidence.loss is not None:
+            on_inputs = _toward_biases(stacks, on_inputs, evidence, trace)
         if evidence.penalty:
             # An input of small scale gets less damping, but its weights have the same penalty.
             least = stacks.split(linalg.ratio(penalty * ~stacks.is_vector, on_g / tilt))
             on_inputs = {k: jnp.maximum(x, least[k]) for k, x in on_inputs.items()}
         return by_stack(on_inputs, on_g / tilt), linalg.ratio(total, entries, guess)
+
+
+def _toward_biases(stacks: Stacks, on_inputs: Named, evidence: Evidence, trace: Array) -> Named:
+    """In a part of a batch, lets an output layer's bias take a residual that all examples share.
+
+    Its weights would take it with the noise of a few rows' inputs. Nothing corrects that while the
+    gradient is far larger than the curvature accounts for, `‖g‖² ≫ loss · tr F`, as on counts far
+    above the predicted rate. Then the weights are damped more, or unseen outputs would run ahead.
+    """
+    slope, part = evidence.slope, evidence.part
+    far = linalg.ratio(slope * linalg.ratio(slope, trace), evidence.loss).clip(1, 1 / part)
+    heads = stacks.among(evidence.linear) & stacks.each(lambda _, place: place.bias is not None)
+    found = dict(on_inputs)
+    for k, own in stacks.split(heads).items():
+        if own.any():
+            x = on_inputs[k]
+            bias = np.arange(x.shape[1])[None] == x.shape[1] - 1
+            found[k] = jnp.where(own, jnp.where(bias, part, far) ** 2 * x, x).astype(x.dtype)
+    return found
 
 
 def _on_inputs(
