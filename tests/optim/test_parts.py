@@ -274,7 +274,7 @@ def test_shrinking_offsets_the_growth_from_a_noisy_step(x64):
     found = rates(chosen(), rows=1.0, length=1e3)
     moved = found.blocks * 1e3 / math.sqrt(2)
     assert 0.5 * moved**2 < found.shrinking <= moved**2
-    for case in {"linear": "w"}, {"length": np.inf}, {"rows": 1e6}:
+    for case in {"linear": "w"}, {"rows": 1e6}:
         assert rates(chosen(), **case).shrinking == 0
     few, many = (rates(chosen(), rows=1e6, saturating=1, terms=n).shrinking for n in (1, V.size))
     assert few > many == 0

@@ -197,6 +197,12 @@ def test_rare_inputs_in_batches_of_one_do_not_blow_up(seed):
     assert not outcome["blows up"] and not outcome["starts high"]
 
 
+@pytest.mark.slow_after(0)
+@pytest.mark.parametrize("seed", [110714, 110822])
+def test_a_quiet_input_among_inputs_in_large_units_does_not_blow_up_when_it_wakes(seed):
+    assert not any(tasks.check(seed).values())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [tasks.Shape(("squares",), None, 32), *tasks.SHAPES[::17]])
 def test_generated_tasks_never_blow_up(shape):

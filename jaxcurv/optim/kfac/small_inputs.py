@@ -78,15 +78,16 @@ def shares(stacks: Stacks, inverses: Inverses, rows: Rows, region: RowRegion) ->
         count = others.sum(1, keepdims=True, dtype=size.dtype)
         usual = linalg.ratio(size.sum(1, where=others, keepdims=True), count)
         whole = jnp.where(count > 0, part[which], 1)
-        # Those of a new layer are larger, and a whole batch may start from them.
-        new = (outputs / inputs).astype(size.dtype) * whole**4
+        # Where most inputs are small, they are the typical ones, and no quiet exceptions.
+        typical = count / features.sum(1, keepdims=True).clip(1).astype(count.dtype)
+        # Those of a new layer are larger, and a whole batch may start from them. They are for
+        # inputs of variance 1, and an exception may become as large as the others, `1 / least`.
+        new = (outputs / inputs).astype(size.dtype) * whole**4 * least.clip(max=1) ** typical
         size = jnp.maximum(size, jnp.maximum(usual, new))
         # Noise moves a row by the root of its entry in `A⁻¹`. Fitted rows show its level.
         white = linalg.ratio(plain, own)
         noise = white.mean(1, keepdims=True, where=(places < inputs) & ~small)
         signal = linalg.ratio(jnp.maximum(white, noise), contrast[which] * noise, 1.0).clip(max=1)
-        # Where most inputs are small, they are the typical ones, and no quiet exceptions.
-        typical = count / features.sum(1, keepdims=True).clip(1).astype(count.dtype)
         bound = radius[which] * signal**typical
         share = jnp.where(small & (move > 0), bound * jnp.sqrt(linalg.ratio(size, move)), 1)
         parts = kernels.apart(share.clip(max=1), [moves[k] for k in group])
