@@ -60,7 +60,7 @@ def restarted(
 
 def _without_biases(stacks: Stacks, weights: Named) -> Named:
     """The stacked `weights`, with zeros in the rows of biases."""
-    kept = stacks.split(stacks.each(lambda _, place: place.bias is None))
+    kept = stacks.split(~stacks.is_biased)
     stacked = stacks.gather(weights)
     return {k: x.at[:, -1].multiply(kept[k].astype(x.dtype)) for k, x in stacked.items()}
 

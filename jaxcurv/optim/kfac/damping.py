@@ -121,7 +121,7 @@ def _toward_biases(stacks: Stacks, on_inputs: Named, evidence: Evidence, trace: 
     """
     slope, part = evidence.slope, evidence.part
     far = linalg.ratio(slope * linalg.ratio(slope, trace), evidence.loss).clip(1, 1 / part)
-    heads = stacks.among(evidence.linear) & stacks.each(lambda _, place: place.bias is not None)
+    heads = stacks.among(evidence.linear) & stacks.is_biased
     found = dict(on_inputs)
     for k, own in stacks.split(heads).items():
         if own.any():
@@ -138,7 +138,7 @@ def _on_inputs(
     shifts, names = stacks.split(shift), [k for k in stacks.stacks if k not in stacks.vectors]
     numbers = stacks.split(np.arange(len(shift)))
     dense = {k for k in names if factors[k].a.ndim == 3 and not linalg.is_blocked(factors[k].a)}
-    biased = stacks.each(lambda stack, x: x.bias is not None and stack.members[0].name in dense)
+    biased = stacks.is_biased & stacks.each(lambda stack, _: stack.members[0].name in dense)
     squares = [linalg.diagonal(factors[k].a) for k in names]
 
     def moments(factors: dict[str, Kronecker], group: list[str]) -> tuple[Array, Array]:

@@ -62,7 +62,7 @@ def shares(stacks: Stacks, inverses: Inverses, rows: Rows, region: RowRegion) ->
     (radius, part, contrast), moves = region, rows.moves
     names = [k for k in moves if inverses[k]["a"].ndim == 3]
     found: Named = {}
-    numbers, biased = stacks.split(np.arange(len(radius))), stacks.each(lambda _, x: bool(x.bias))
+    numbers = stacks.split(np.arange(len(radius)))
     for members in kernels.groups([moves[k] for k in names], 1, 2**18):
         group = [names[i] for i in members]
         which = np.concatenate([numbers[k] for k in group])
@@ -71,7 +71,7 @@ def shares(stacks: Stacks, inverses: Inverses, rows: Rows, region: RowRegion) ->
         inputs, outputs = stacks.shapes[which].transpose(2, 0, 1)
         places = np.arange(own.shape[1])[None]
         least = own.min(1, keepdims=True, where=places < inputs, initial=jnp.inf)
-        features = places < inputs - biased[which]
+        features = places < inputs - stacks.is_biased[which]
         small = features & (own > SMALL * least)
         # Weights no larger than the other inputs' do no harm if their input becomes like those.
         others = features & ~small

@@ -97,6 +97,7 @@ class Stacks:
             self.stacks[members[0].name] = Stack(kind, width, tuple(members))
         self.vectors = {name for name, stack in self.stacks.items() if stack.kind == "vector"}
         self.is_vector = self.each(lambda stack, _: stack.kind == "vector")
+        self.is_biased = self.each(lambda _, place: place.bias is not None)
         # The rows of each matrix, with its bias, and its columns.
         self.shapes = self.each(
             lambda _, x: (x.weight.shape[1] + (x.bias is not None), x.weight.shape[2])
