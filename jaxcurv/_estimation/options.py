@@ -53,7 +53,7 @@ class Options:
     """A loss function and how to estimate its curvature; `fisher_estimator` explains each field.
 
     It is a pytree, so that it crosses `jit` in a `trees.Bundle` with the arrays that it may hold.
-    `weigh_uses` is the optimizer's own, and turns on `sums.weighted`.
+    `for_steps` is the optimizer's own, and turns on `sums.weighted` and `secant.replacement`.
     """
 
     loss_fn: Callable
@@ -70,7 +70,7 @@ class Options:
     block_size: int | None = None
     fallback: str = "diagonal"
     experts: bool = True
-    weigh_uses: bool = False
+    for_steps: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.loss_fn):

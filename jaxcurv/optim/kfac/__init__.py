@@ -89,6 +89,7 @@ def scale_by_kfac(
             they are next inverted. By default `G` gets a quarter of its mean eigenvalue, and `A`
             `√(width / rows)` of its own, or that quarter if it is more. An input whose scale is far
             below the others' gets less, and a weight's several uses count by their curvature.
+            A robust loss then has the curvature of reweighted least squares.
         decay: The weight that the running factors keep at each refresh.
         statistics_period: The steps between estimates of the factors. By default it grows from 1 to
             50, as the square root of the step count. Ready `factors` are always taken.
@@ -127,7 +128,7 @@ def scale_by_kfac(
         block_size=block_size,
         experts=experts,
         fallback=fallback,
-        weigh_uses=damping is None,
+        for_steps=damping is None,
     )
     refresher = _refresher(damping, decay, (statistics_period, inverse_period), _PERIODS, axis_name)
     scaling = Scaling(options, refresher, example_args, example_params, seed)
@@ -230,7 +231,7 @@ def kfac(
         block_size=block_size,
         experts=experts,
         fallback=fallback,
-        weigh_uses=damping is None,
+        for_steps=damping is None,
     )
     checks.check("learning_rate", learning_rate, checks.NON_NEGATIVE, schedule=True)
     checks.multiplier(schedule)

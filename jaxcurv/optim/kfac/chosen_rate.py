@@ -182,8 +182,9 @@ class ChosenRate(steps.StepRule):
         unit = wider * linalg.ratio(jnp.sqrt(loss), outputs.root_curvature, jnp.inf)
         size = jnp.maximum(unit, OUTPUT_RADIUS * outputs.size / steps.GROWN)
         trusted = linalg.ratio(radius * size, outputs.change, jnp.inf)
-        # Far out, a robust loss has hardly any curvature. So the fall that the gradient predicts is
-        # at most a like share of the loss. Only a classifier's bounded gradient may widen it.
+        # Far below its counts, a rate has hardly any curvature. So the fall that the gradient
+        # predicts is at most a like share of the loss. Only a classifier's bounded gradient may
+        # widen it.
         share = wider**roles.saturating * OUTPUT_RADIUS * RADIUS * jnp.sqrt(_fullness(proposal))
         fall = jnp.minimum(share * feedback.gain.clip(1), 1) * feedback.scale
         falls = linalg.ratio(fall, proposal.newton * proposal.quadratic, jnp.inf)

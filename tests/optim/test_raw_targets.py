@@ -1,0 +1,63 @@
+"""On its defaults, `kfac` fits targets in any units."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxcurv
+from jaxcurv.losses import convex
+from tests.optim.problems import stepper
+
+GGN = {"mode": "curvature_prop_GGN"}
+
+
+def unexplained(each, units, batch, hidden=(), **options):
+    """The share of each target's mean square that 1,000 steps leave. The noise is about 1%."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, batch, 8))
+    z = (np.tanh(x) if hidden else x) @ rng.normal(size=(8, 3)) / 2
+    y = np.array(units) * (z + 0.1 * rng.normal(size=z.shape))
+    sizes = itertools.pairwise((8, *hidden, 3))
+    params = [(rng.normal(size=(m, n)) / m**0.5, np.zeros(n)) for m, n in sizes]
+    params, x, y = jax.tree.map(np.float32, (params, x, y))
+
+    def model(params, x):
+        for w, b in params[:-1]:
+            x = jax.nn.relu(x @ w + b[None])
+        return x @ params[-1][0] + params[-1][1][None]
+
+    def loss(params, x, y):
+        return each(model(params, x), y).mean()
+
+    tx = jaxcurv.kfac(loss, (x[0], y[0]), **options)
+    (params, _), _ = jax.lax.scan(stepper(tx, loss), (params, tx.init(params)), (x, y))
+    x, y = x.reshape(-1, 8), y.reshape(-1, 3)
+    return np.mean((model(params, x) - y) ** 2, 0) / np.mean(y**2, 0)
+
+
+def _cauchy(key, z):
+    return z + jnp.arcsinh(jax.random.cauchy(key, z.shape, z.dtype))
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    ("each", "units", "options"),
+    [
+        (optax.huber_loss, 1e5, {}),
+        (convex(optax.log_cosh, sampler=_cauchy), 1e5, {}),
+        (convex(lambda z, y: optax.huber_loss(z, y).sum(-1)), 1e5, GGN),
+        (convex(lambda z, y: abs(z - y)), 1e5, GGN),
+        (convex(lambda z, y: abs(z - y)), 1e-3, GGN),
+    ],
+)
+def test_a_robust_loss_is_fitted_to_its_noise(each, units, options):
+    assert unexplained(each, units, 4, **options).max() < 0.02
+
+
+@pytest.mark.slow
+def test_a_network_fits_hubers_loss_on_large_targets():
+    assert unexplained(optax.huber_loss, 1e5, 32, (16, 16)).max() < 0.05
