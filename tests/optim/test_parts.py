@@ -81,7 +81,8 @@ def test_rows_that_share_a_term_count_as_the_geometric_mean():
 def damping_of(a, g, given=None, before=None, part=1, linear=()):
     earlier = {"w": Kronecker(a if before is None else before, g)}
     rows = jnp.full(1, 12.0)  # The inputs' share is √(3 / 12).
-    evidence = Evidence(earlier, jnp.array(1.0), 1.0, jnp.array(7.0), rows, part, (), {}, linear)
+    roles = Roles(linear=linear)
+    evidence = Evidence(earlier, jnp.array(1.0), 1.0, jnp.array(7.0), rows, part, roles, {})
     shifts, damping = Damping(given).choose(STACKS, {"w": Kronecker(a, g)}, 3, evidence)
     return shifts["w"].a[0], shifts["w"].g[0], damping
 
@@ -160,6 +161,29 @@ def test_only_parameters_that_the_outputs_are_affine_in_count_as_linear():
     params = {name: jnp.ones(shape) for name, shape in shapes.items()}
     roles = Roles.of(Options(loss, "exact").plan(params, (jnp.arange(6),)))
     assert (roles.tables, roles.linear) == ({"table"}, {"head", "bias"})
+
+
+@pytest.mark.slow_after(4)
+@pytest.mark.parametrize(
+    ("each", "separate"),
+    [
+        (lambda z: ((z - 1) / jnp.arange(1.0, 5)[None]) ** 2, True),
+        (lambda z: losses.l2_loss(z[:, 0] - z[:, 1]), False),
+        (lambda z: losses.softmax_cross_entropy(z, jnp.ones_like(z) / 4), False),
+        (lambda z: losses.l2_loss(z @ jnp.ones((4, 2))), False),
+        (lambda z: losses.l2_loss(z - z.mean(1, keepdims=True)), False),
+        (lambda z: losses.l2_loss(z.sum(1)), False),
+        (lambda z: losses.l2_loss(jnp.where(jnp.eye(7, 4) > 0, z, 0)), True),
+        (lambda z: z[:, :2] ** 2 + jax.nn.softplus(z[:, 2:]), True),
+        (lambda z: losses.convex(lambda z: jnp.sqrt(1 + jnp.sum(z**2, -1)))(z), False),
+    ],
+)
+def test_outputs_are_separate_where_their_hessian_is_diagonal(each, separate):
+    z = np.float32(normal(7, 4))
+    hessian = np.einsum("ijik->jk", jax.hessian(lambda z: each(z).sum())(z))
+    assert np.allclose(hessian, np.diag(np.diag(hessian))) == separate
+    options = Options(lambda w, x: each(x @ w).mean(), "exact_GGN")
+    assert bool(Roles.of(options.plan(jnp.ones((3, 4)), (z[:, :3],))).separate) == separate
 
 
 def test_a_head_that_is_split_in_two_is_still_linear():

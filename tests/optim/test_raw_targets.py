@@ -12,6 +12,7 @@ import jaxcurv
 from jaxcurv.losses import convex
 from tests.optim.problems import stepper
 
+UNITS = np.float32([1, 1e2, 1e4])
 GGN = {"mode": "curvature_prop_GGN"}
 
 
@@ -58,6 +59,24 @@ def test_a_robust_loss_is_fitted_to_its_noise(each, units, options):
     assert unexplained(each, units, 4, **options).max() < 0.02
 
 
+def chi_square(z, y):
+    return ((z - y) / UNITS[None]) ** 2
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("batch", [32, 4])
+def test_each_target_of_a_chi_square_is_fitted(batch):
+    assert unexplained(chi_square, UNITS, batch).max() < 0.05
+
+
 @pytest.mark.slow
-def test_a_network_fits_hubers_loss_on_large_targets():
-    assert unexplained(optax.huber_loss, 1e5, 32, (16, 16)).max() < 0.05
+@pytest.mark.parametrize(("each", "units"), [(optax.huber_loss, 1e5), (chi_square, UNITS)])
+def test_a_network_fits_them_nearly_as_well_as_standardized_ones(each, units):
+    standardized = unexplained(optax.l2_loss, 1, 32, (16, 16))
+    assert np.all(unexplained(each, units, 32, (16, 16)) < 2 * standardized)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("each", [optax.l2_loss, optax.huber_loss])
+def test_a_large_target_does_not_disturb_a_small_one(each):
+    assert unexplained(each, UNITS, 4).max() < 0.02

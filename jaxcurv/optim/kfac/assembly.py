@@ -135,8 +135,8 @@ class Scaling:
     def update(self, grads: Named, state: Any, *given: Any) -> tuple[Named, Any]:
         source = self.source(grads, Call(*given))
         inputs.check_state(state.curvature.statistics, source.outline)
-        tables = Roles.of(source.plan).tables if source.plan else ()
-        now = Occasion(state.count, state.key, grads, tables)
+        roles = Roles(Roles.of(source.plan).tables) if source.plan else Roles()
+        now = Occasion(state.count, state.key, grads, roles)
         curvature, finite = self.refresher.update(state.curvature, source, now, lambda *x: x[:2])
         shards = Shards.of(list(grads.values()))
 
@@ -197,12 +197,14 @@ class Descent:
         inputs.check_state(old.curvature.statistics, source.outline)
         plan = source.plan or self.scaling.plan(params, grads)
         roles = Roles.of(plan, source.plan is not None, self.scaling.options.axis_name)
+        if not self.scaling.options.for_steps:
+            roles = dataclasses.replace(roles, separate=frozenset())
         refresher, stepper = self.scaling.refresher, self._stepper(source, roles, params, grads)
         rule, stacks = stepper.rule, stepper.stacks
         rows = replicated(source.stacks.rows)(old.curvature.statistics).max()
         scales = rule.damping_scale(roles, old.feedback), rule.batch_part(rows)
         loss = old.feedback.scale if rule.guards else None
-        now = Occasion(old.count, old.key, grads, roles.tables, *scales, roles.linear, loss)
+        now = Occasion(old.count, old.key, grads, roles, *scales, loss)
         smoothing = self.momentum.at(old.count, rule.curvature_left(roles, old.feedback))
         at = Point(
             old.count, old.feedback, old.learning_rate, smoothing, old.momentum, grads, weights

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,8 @@ from jaxcurv._core import checks, kernels, linalg
 from jaxcurv._core.sharding import replicated
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim.kfac.damping import Damping, Evidence
-from jaxcurv.optim.kfac.preconditioner import FactorInverses, Inverses
+from jaxcurv.optim.kfac.preconditioner import FactorInverses, Inverses, decoupled
+from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.running import Average, RunningFactors
 from jaxcurv.optim.kfac.sources import Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
@@ -58,20 +59,18 @@ class Occasion(NamedTuple):
         count: The steps taken.
         key: The data of the random key.
         grads: The gradient.
-        tables: The parameters whose rows are looked up.
+        roles: Those of the parameters. Where there is no step rule, only the tables are named.
         damping_scale: The step rule's multiplier of a chosen damping.
         part: How much of a whole batch this one counts for. Chosen periods shrink by its root.
-        linear: The parameters of output layers, whose damping does too.
-        loss: Its scale, if their damping is to go by it.
+        loss: Its scale, if the output layers' damping is to go by it.
     """
 
     count: Array  # type: ignore[assignment]
     key: Array
     grads: Named
-    tables: Collection[str]
+    roles: Roles
     damping_scale: Any = 1.0
     part: Any = 1
-    linear: Collection[str] = ()
     loss: Any = None
 
 
@@ -138,9 +137,8 @@ class Refresher:
         ) -> Curvature:
             stacks = source.stacks
             factors, rows = stacks.factors(state.statistics), stacks.rows(state.statistics)
-            evidence = Evidence(
-                before=stacks.factors(old), rows=rows, tables=now.tables, linear=now.linear, **known
-            )
+            factors = decoupled(stacks, factors, now.roles.separate)
+            evidence = Evidence(before=stacks.factors(old), rows=rows, roles=now.roles, **known)
             shifts, damping = self.damping.choose(stacks, factors, count, evidence)
             return state._replace(
                 inverses=self.preconditioner.refresh(stacks, state.inverses, factors, shifts),

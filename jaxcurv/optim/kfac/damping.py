@@ -1,7 +1,6 @@
 """The damping: what is added to each factor's diagonal before it is inverted."""
 
 import dataclasses
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax import Array
 
 from jaxcurv._core import checks, kernels, linalg
 from jaxcurv._matrices.blocks import Kronecker
+from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 
 # The least chosen damping of a factor, as a share of its mean eigenvalue. Directions far below the
@@ -32,10 +32,9 @@ class Evidence(NamedTuple):
         slope: The length of the gradient.
         rows: Each matrix's rows in a batch.
         part: How much of a whole batch that counts for.
-        tables: The parameters whose rows are looked up.
+        roles: Those of the parameters.
         penalty: The curvature that penalties give the entries of some parameters.
-        linear: The parameters of output layers.
-        loss: Its scale, or zero if that is not yet known. `None` damps their biases as any input.
+        loss: Its scale, or zero if that is not yet known. `None` damps all biases as any input.
     """
 
     before: dict[str, Kronecker]
@@ -44,9 +43,8 @@ class Evidence(NamedTuple):
     slope: Array
     rows: Array
     part: Any
-    tables: Collection[str]
+    roles: Roles
     penalty: Named
-    linear: Collection[str] = ()
     loss: Any = None
 
 
@@ -88,8 +86,9 @@ class Damping:
         share = jnp.where(stacks.is_vector, 1, jnp.maximum(scatter, SHARE))
         # In a part of a batch, an output layer's noise is held back by a shorter step instead. That
         # is alike in all directions, where damping slows the weak inputs and the light losses most.
-        less = jnp.where(stacks.among(evidence.linear), jnp.sqrt(evidence.part), 1)
+        less = jnp.where(stacks.among(evidence.roles.linear), jnp.sqrt(evidence.part), 1)
         chosen = share * SHARE * evidence.scale * less * means
+        penalty = jnp.zeros_like(chosen)
         if evidence.penalty:
             among = np.stack([stacks.among({name}) for name in evidence.penalty])
             each = jnp.stack(list(evidence.penalty.values())).astype(chosen.dtype)
@@ -109,7 +108,31 @@ class Damping:
             # An input of small scale gets less damping, but its weights have the same penalty.
             least = stacks.split(linalg.ratio(penalty * ~stacks.is_vector, on_g / tilt))
             on_inputs = {k: jnp.maximum(x, least[k]) for k, x in on_inputs.items()}
-        return by_stack(on_inputs, on_g / tilt), linalg.ratio(total, entries, guess)
+        shifts = _by_output(stacks, factors, by_stack(on_inputs, on_g / tilt), evidence, penalty)
+        return shifts, linalg.ratio(total, entries, guess)
+
+
+def _by_output(
+    stacks: Stacks,
+    factors: dict[str, Kronecker],
+    shifts: dict[str, Kronecker],
+    evidence: Evidence,
+    penalty: Array,
+) -> dict[str, Kronecker]:
+    """`shifts`, with less for a separate output whose curvature is steadily far below the others'.
+
+    That of a target in large units is, if the loss divides it by its scale.
+    """
+    found, rows, penalties = dict(shifts), stacks.split(evidence.rows), stacks.split(penalty)
+    for k, own in stacks.split(stacks.among(evidence.roles.separate) & ~stacks.is_vector).items():
+        if own.any() and (width := factors[k].g.shape[1]) > 1:
+            now, before = (linalg.diagonal(x[k].g) for x in (factors, evidence.before))
+            moments = (now, jnp.zeros_like(now)), (before, jnp.zeros_like(now))
+            share = _shares(*moments, np.array(width), own & False, evidence.weight, rows[k])
+            a, g = shifts[k].a, shifts[k].g
+            least = linalg.ratio(penalties[k], a.min(1, keepdims=True))
+            found[k] = Kronecker(a, jnp.where(own, jnp.clip(share * g, least, g), g))
+    return found
 
 
 def _toward_biases(stacks: Stacks, on_inputs: Named, evidence: Evidence, trace: Array) -> Named:
@@ -121,7 +144,7 @@ def _toward_biases(stacks: Stacks, on_inputs: Named, evidence: Evidence, trace: 
     """
     slope, part = evidence.slope, evidence.part
     far = linalg.ratio(slope * linalg.ratio(slope, trace), evidence.loss).clip(1, 1 / part)
-    heads = stacks.among(evidence.linear) & stacks.is_biased
+    heads = stacks.among(evidence.roles.linear) & stacks.is_biased
     found = dict(on_inputs)
     for k, own in stacks.split(heads).items():
         if own.any():
@@ -152,14 +175,14 @@ def _on_inputs(
         which = np.concatenate([numbers[k] for k in group])
         rows, now = evidence.rows[which], moments(factors, group)
         known = now, moments(evidence.before, group), stacks.shapes[which, 0], biased[which]
-        shares = _by_input(*known, evidence.weight, rows)
-        least = LOOKUPS * stacks.among(evidence.tables)[which] / rows
+        shares = _shares(*known, evidence.weight, rows)
+        least = LOOKUPS * stacks.among(evidence.roles.tables)[which] / rows
         found = jnp.maximum(shift[which] * shares, least)
         shifts.update(zip(group, kernels.apart(found, [squares[i] for i in members]), strict=True))
     return shifts
 
 
-def _by_input(
+def _shares(
     now: tuple, before: tuple, widths: np.ndarray, biased: np.ndarray, weight: Array, rows: Array
 ) -> Array:
     """The share of its factor's damping that each input gets, from `A`'s diagonal and last row.

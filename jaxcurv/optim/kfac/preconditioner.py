@@ -1,6 +1,7 @@
 """The preconditioner: the inverses of the damped factors (Martens and Grosse, 2015)."""
 
 import dataclasses
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
@@ -65,9 +66,30 @@ def precondition(
     return v, direction, stacks.inner(direction, v)
 
 
+def decoupled(
+    stacks: Stacks, factors: dict[str, Kronecker], separate: Collection[str]
+) -> dict[str, Kronecker]:
+    """`factors` with only the diagonal of `G` for these weights, or the same of their inverses.
+
+    The rest of it is sampling noise, which would carry the steps of a large target over to a small
+    one. A stack of such matrices alone then needs no inversion of `G`, and no product with it.
+    """
+    found = dict(factors)
+    for k, own in stacks.split(stacks.among(separate)).items():
+        a, g = factors[k].a, factors[k].g
+        if own.all():
+            found[k] = Kronecker(a, linalg.diagonal(g))
+        elif own.any() and g.ndim == 3:
+            alone = linalg.add(jnp.zeros_like(g), linalg.diagonal(g))
+            found[k] = Kronecker(a, jnp.where(own[:, :, None], alone, g))
+    return found
+
+
 def _where_sound(new: Kronecker, old: Named) -> Named:
     """The two factors of a matrix share its damping, so they are kept or replaced together."""
     sound = is_sound(new.a) & is_sound(new.g)
+    # A `decoupled` factor is stored in the shape of a whole one.
+    new = Kronecker(new.a, linalg.add(jnp.zeros_like(old["g"]), new.g))
     return {
         field: jnp.where(sound.reshape(-1, *[1] * (x.ndim - 1)), x, old[field])
         for field, x in vars(new).items()

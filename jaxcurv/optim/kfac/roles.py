@@ -7,7 +7,7 @@ from typing import Any
 from jaxcurv._core import replicas
 from jaxcurv._layers.plan import Plan
 from jaxcurv._tracing import axes
-from jaxcurv._tracing.graph import Node, before, lengths, needed
+from jaxcurv._tracing.graph import Node, before, downstream, lengths, needed, walk
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac import saturation
 
@@ -16,6 +16,7 @@ _REARRANGING = {
     *("convert_element_type", "copy", "sharding_constraint", "reshard", "pvary"),
 }
 _SUMMING = {"add", "add_any", "sub", "neg", "reduce_sum", "concatenate", "select_n"}
+_ELEMENTWISE = {"add", "add_any", "sub", "neg", "mul", "div"}
 _PRODUCTS = {"mul", "div", *axes.PRODUCTS}
 
 
@@ -30,14 +31,16 @@ class Roles:
         scored: Whether a marked loss is a score function, whose value says nothing about a step.
         saturating: The share of the losses whose curvature vanishes as they fall.
         penalised: Whether the loss has a penalty on the parameters.
+        separate: The `linear` ones whose outputs each have a loss of their own, so `G` is diagonal.
     """
 
-    tables: frozenset[str]
-    linear: frozenset[str]
-    terms: int
-    scored: bool
-    saturating: Any
+    tables: frozenset[str] = frozenset()
+    linear: frozenset[str] = frozenset()
+    terms: int = 1
+    scored: bool = False
+    saturating: Any = 0
     penalised: bool = False
+    separate: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, plan: Plan, weighed: bool = False, axis_name: replicas.AxisName = None) -> "Roles":
@@ -49,13 +52,15 @@ class Roles:
         )
         ops = [mark.op for mark in plan.model.marks]
         terms = sum(math.prod(lengths(op.scans)) * op.outputs[0].size for op in ops)
+        linear = _linear(plan.model)
         return cls(
             tables=frozenset(tables),
-            linear=_linear(plan.model),
+            linear=linear,
             terms=terms * replicas.replica_count(axis_name),
             scored=any(mark.loss.scored for mark in plan.model.marks),
             saturating=saturation.share(plan.model, weighed, axis_name),
             penalised=any(term.penalty for term in plan.model.terms),
+            separate=frozenset(name for name in linear if _is_separate(plan.model, name)),
         )
 
 
@@ -84,3 +89,20 @@ def _linear(model: Model) -> frozenset[str]:
             others.append(node)
     linear = reached - needed(others)
     return frozenset(name for name, node in model.params.items() if node in linear)
+
+
+def _is_separate(model: Model, name: str) -> bool:
+    """Whether no loss depends on more than one output of the one product with this weight."""
+    outputs = [mark.emit.inputs[0] for mark in model.marks]
+    live, weight = needed(outputs), model.params[name]
+    ops = [op for op in walk(model.program.ops) if op in live]
+    fed, products = downstream(ops, [weight]), 0
+    for op in ops:
+        own = [x for x in op.inputs if x in fed]
+        if not own or op.name in _REARRANGING | {"concatenate", "select_n"}:
+            continue
+        if op.name in axes.PRODUCTS and before(own[0], *_REARRANGING) is weight:
+            products += 1
+        elif len(own) > 1 or op.name not in _ELEMENTWISE:
+            return False
+    return products == 1 and all(z.shape[-1] == 1 for z in outputs if z in fed)

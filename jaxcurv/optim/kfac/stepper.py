@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxcurv._core import linalg
 from jaxcurv._core.shards import Shards, pinned
+from jaxcurv._matrices.blocks import Kronecker
 from jaxcurv.optim.kfac import collapse, orthogonal, small_inputs
 from jaxcurv.optim.kfac.curvature import Curvature
 from jaxcurv.optim.kfac.feedback import Feedback
@@ -19,6 +20,7 @@ from jaxcurv.optim.kfac.momentum import Smoothing
 from jaxcurv.optim.kfac.preconditioner import (
     FactorInverses,
     Inverses,
+    decoupled,
     precondition,
     squared_output_change,
     squared_outputs,
@@ -75,7 +77,9 @@ class Stepper:
 
     def step(self, at: Point, curvature: Curvature, finite: Array) -> Step:
         """Call it inside `divided`. `finite` tells whether the batch's factors were."""
-        stacks, inverses = self.stacks, curvature.inverses
+        stacks, stored = self.stacks, {k: Kronecker(**x) for k, x in curvature.inverses.items()}
+        inverses = {k: vars(x) for k, x in decoupled(stacks, stored, self.roles.separate).items()}
+        curvature = curvature._replace(inverses=inverses)
         smoothed = at.smoothing.smooth(at.momentum, at.grads)
         u, direction, quadratic = precondition(
             self.preconditioner, stacks, inverses, smoothed, self.shards
