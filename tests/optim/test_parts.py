@@ -186,11 +186,37 @@ def test_outputs_are_separate_where_their_hessian_is_diagonal(each, separate):
     assert bool(Roles.of(options.plan(jnp.ones((3, 4)), (z[:, :3],))).separate) == separate
 
 
-def test_a_head_that_is_split_in_two_is_still_linear():
-    def loss(w, x):
-        return sum(losses.l2_loss(z).mean() for z in jnp.split(x @ w, 2, 1))
+def _scanned(f, x):
+    return jax.lax.scan(lambda _, x: (None, f(x)), None, jnp.stack([x, 2 * x]))[1]
 
-    assert Roles.of(Options(loss).plan(jnp.ones((3, 4)), (jnp.ones((7, 3)),))).linear == {"params"}
+
+HEADS = {
+    "split": lambda w, x: sum(z**2 for z in jnp.split(x @ w, 2, 1)),
+    "stacked": lambda w, x: jnp.stack(jnp.unstack(x @ w, axis=1)[::-1], 1) ** 2,
+    "picked": lambda w, x: jnp.take_along_axis(x @ w, x.argmax(1, keepdims=True), 1) ** 2,
+    "in a scan": lambda w, x: _scanned(lambda x: x @ w, x) ** 2,
+    "with its loss in a scan": lambda w, x: _scanned(lambda x: losses.l2_loss(x @ w), x),
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_an_output_layer_is_found_however_its_outputs_reach_the_loss(name):
+    options = Options(lambda w, x: HEADS[name](w, x).mean())
+    roles = Roles.of(options.plan(jnp.ones((3, 4)), (jnp.ones((7, 3)),)))
+    assert roles.linear == roles.separate == {"params"}
+
+
+def _recurrent(w, x):
+    return losses.l2_loss(jax.lax.scan(lambda h, _: (h @ w, None), x, length=3)[0]).mean()
+
+
+def _normal(w, x):
+    return losses.gaussian_negative_log_likelihood((x @ w)[:, 0], x[:, 0], (x @ w)[:, 1]).mean()
+
+
+@pytest.mark.parametrize("loss", [_recurrent, _normal])
+def test_a_weight_in_which_the_loss_is_not_convex_is_no_output_layer(loss):
+    assert not Roles.of(Options(loss).plan(jnp.ones((3, 3)), (jnp.ones((7, 3)),))).linear
 
 
 @pytest.mark.parametrize(

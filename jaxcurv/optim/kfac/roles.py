@@ -6,16 +6,16 @@ from typing import Any
 
 from jaxcurv._core import replicas
 from jaxcurv._layers.plan import Plan
-from jaxcurv._tracing import axes
-from jaxcurv._tracing.graph import Node, before, downstream, lengths, needed, walk
+from jaxcurv._tracing import axes, views
+from jaxcurv._tracing.families import GAUSSIAN
+from jaxcurv._tracing.graph import CONTROL_FLOW, Node, before, downstream, lengths, needed, walk
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac import saturation
 
-_REARRANGING = {
-    *("reshape", "transpose", "squeeze", "slice", "split", "broadcast_in_dim"),
-    *("convert_element_type", "copy", "sharding_constraint", "reshard", "pvary"),
-}
-_SUMMING = {"add", "add_any", "sub", "neg", "reduce_sum", "concatenate", "select_n"}
+_JOINING = {"concatenate", "stack", "select_n"}
+_REARRANGING = {*views.RULES} - _JOINING
+_SUMMING = {"add", "add_any", "sub", "neg", "reduce_sum"}
+_PICKING = {"gather", "dynamic_slice"}
 _ELEMENTWISE = {"add", "add_any", "sub", "neg", "mul", "div"}
 _PRODUCTS = {"mul", "div", *axes.PRODUCTS}
 
@@ -64,21 +64,34 @@ class Roles:
         )
 
 
+def _origin(node: Node) -> Node:
+    """The value that `node` only rearranges, or that control flow passes on to it."""
+    node = before(node, *_REARRANGING)
+    return _origin(node.links[0]) if len(node.links) == 1 else node
+
+
 def _linear(model: Model) -> frozenset[str]:
     """Walks back from the marked outputs. Whatever feeds any other operation is not linear."""
     params = set(model.params.values())
 
     def is_weight(node: Node) -> bool:
-        return before(node, *_REARRANGING) in params
+        return _origin(node) in params
 
-    pending, reached, others = [mark.emit.inputs[0] for mark in model.marks], set(), []
+    pending, reached = [mark.emit.inputs[0] for mark in model.marks], set()
+    # A normal's loss is not convex in its mean and log variance, as an output layer's bounds need.
+    others = [mark.emit.inputs[0] for mark in model.marks if mark.loss is GAUSSIAN]
     while pending:
         node = pending.pop()
         if node in reached:
             continue
         reached.add(node)
-        if node.op is not None and node.op.name in _REARRANGING | _SUMMING:
+        if node.links:
+            pending += node.links
+        elif node.op is not None and node.op.name in _REARRANGING | _JOINING | _SUMMING:
             pending += node.op.inputs
+        elif node.op is not None and node.op.name in _PICKING and not is_weight(node.op.inputs[0]):
+            pending.append(node.op.inputs[0])
+            others += node.op.inputs[1:]
         elif node.op is not None and node.op.name in _PRODUCTS:
             x, y = node.op.inputs[:2]
             for own, other in [(x, y)] if node.op.name == "div" else [(x, y), (y, x)]:
@@ -99,9 +112,9 @@ def _is_separate(model: Model, name: str) -> bool:
     fed, products = downstream(ops, [weight]), 0
     for op in ops:
         own = [x for x in op.inputs if x in fed]
-        if not own or op.name in _REARRANGING | {"concatenate", "select_n"}:
+        if not own or op.name in {*_REARRANGING, *_PICKING, *_JOINING, *CONTROL_FLOW}:
             continue
-        if op.name in axes.PRODUCTS and before(own[0], *_REARRANGING) is weight:
+        if op.name in axes.PRODUCTS and _origin(own[0]) is weight:
             products += 1
         elif len(own) > 1 or op.name not in _ELEMENTWISE:
             return False
