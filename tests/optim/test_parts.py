@@ -193,6 +193,7 @@ def _scanned(f, x):
 HEADS = {
     "split": lambda w, x: sum(z**2 for z in jnp.split(x @ w, 2, 1)),
     "stacked": lambda w, x: jnp.stack(jnp.unstack(x @ w, axis=1)[::-1], 1) ** 2,
+    "padded": lambda w, x: jnp.pad(x @ w, 1) ** 2,
     "picked": lambda w, x: jnp.take_along_axis(x @ w, x.argmax(1, keepdims=True), 1) ** 2,
     "in a scan": lambda w, x: _scanned(lambda x: x @ w, x) ** 2,
     "with its loss in a scan": lambda w, x: _scanned(lambda x: losses.l2_loss(x @ w), x),

@@ -80,3 +80,21 @@ def test_a_network_fits_them_nearly_as_well_as_standardized_ones(each, units):
 @pytest.mark.parametrize("each", [optax.l2_loss, optax.huber_loss])
 def test_a_large_target_does_not_disturb_a_small_one(each):
     assert unexplained(each, UNITS, 4).max() < 0.02
+
+
+@pytest.mark.slow
+def test_replicas_give_hubers_loss_the_factors_that_one_device_does():
+    def loss(w, x, y):
+        return optax.huber_loss(x @ w, y).mean()
+
+    def factors(axis_name, x, y):
+        w = jnp.zeros((4, 3))
+        tx = jaxcurv.scale_by_kfac(loss, (x, y), axis_name=axis_name)
+        return tx.update(w + 1, tx.init(w), w, loss_args=(x, y))[1].curvature.statistics
+
+    x = np.random.default_rng(0).normal(size=(2, 8, 4)).astype(np.float32)
+    y = x[..., :3] * np.float32([1e2, 1e5])[:, None, None]
+    shared = jax.jit(jax.vmap(lambda *xy: factors("data", *xy), axis_name="data"))(x, y)
+    whole = jax.jit(lambda *xy: factors(None, *xy))(x.reshape(16, 4), y.reshape(16, 3))
+    assert whole["params"]["g"].any()
+    np.testing.assert_allclose(shared["params"]["g"][0], whole["params"]["g"], rtol=1e-3)

@@ -12,9 +12,9 @@ from jaxcurv._tracing.graph import CONTROL_FLOW, Node, before, downstream, lengt
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac import saturation
 
-_JOINING = {"concatenate", "stack", "select_n"}
+_JOINING = {"concatenate", "stack", "pad", "select_n"}
 _REARRANGING = {*views.RULES} - _JOINING
-_SUMMING = {"add", "add_any", "sub", "neg", "reduce_sum"}
+_SUMMING = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum"}
 _PICKING = {"gather", "dynamic_slice"}
 _ELEMENTWISE = {"add", "add_any", "sub", "neg", "mul", "div"}
 _PRODUCTS = {"mul", "div", *axes.PRODUCTS}
