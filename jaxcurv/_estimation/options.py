@@ -53,7 +53,7 @@ class Options:
     """A loss function and how to estimate its curvature; `fisher_estimator` explains each field.
 
     It is a pytree, so that it crosses `jit` in a `trees.Bundle` with the arrays that it may hold.
-    `for_steps` is the optimizer's own, and turns on `sums.weighted` and `secant.replacement`.
+    `for_steps` is the optimizer's own, and turns on `sums.weighted` among its other choices.
     """
 
     loss_fn: Callable

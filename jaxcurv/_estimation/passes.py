@@ -15,7 +15,7 @@ from jaxcurv._core.pieces import sum_in_loop, total
 from jaxcurv._core.sharding import replicated, typed_like
 from jaxcurv._core.shards import Shards, divided
 from jaxcurv._core.trees import PyTree
-from jaxcurv._estimation import modes, secant
+from jaxcurv._estimation import modes
 from jaxcurv._estimation.joining import WEIGHTS
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.taps import Tapped
@@ -29,7 +29,6 @@ from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv._tracing.evaluate import rerun
 from jaxcurv._tracing.graph import lengths
 from jaxcurv._tracing.linearity import has_custom_vjp
-from jaxcurv._tracing.marks import Noise
 
 # A probed diagonal takes this many passes over separate groups of examples, at most. A small
 # problem takes one for each example, if examples² × parameters is within the second number.
@@ -90,27 +89,6 @@ class Passes:
         self.directions = modes.directions(
             self.mode, *marked, key, replicas.replica_index(axis_name)
         )
-        if options.for_steps and self.mode.needs != "gradient":
-            assert key is not None
-            for number, mark in enumerate(model.marks):
-                if secant.applies(mark.loss):
-                    self.directions = self._with_secant(number, key)
-
-    def _with_secant(self, number: int, key: Array) -> Callable[[Any], list[Array]]:
-        """`directions`, with the secant's curvature for the mark of this `number`."""
-        mark, axis_name = self.plan.model.marks[number], self.options.axis_name
-        batch = self.outputs[number], self.targets[number], self.weights[number]
-        usual, replaced = self.directions, secant.replacement(mark.loss, *batch, axis_name)
-        # The modes' own noise comes from the numbers that are not negative.
-        key = jax.random.fold_in(key, jnp.int32(-1 - number))
-
-        def directions(index: Any) -> list[Array]:
-            found, replica = usual(index), replicas.replica_index(axis_name)
-            noise = Noise(jax.random.fold_in(key, index), replica, mark.example_axis)
-            found[number] = replaced(found[number], noise, 1 / self.count if self.mode.exact else 1)
-            return found
-
-        return directions
 
     @property
     def count(self) -> int:

@@ -98,3 +98,14 @@ def test_replicas_give_hubers_loss_the_factors_that_one_device_does():
     whole = jax.jit(lambda *xy: factors(None, *xy))(x.reshape(16, 4), y.reshape(16, 3))
     assert whole["params"]["g"].any()
     np.testing.assert_allclose(shared["params"]["g"][0], whole["params"]["g"], rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("units", [1e-2, 1e3])
+def test_a_network_explains_most_of_such_targets_through_a_loss_of_any_kind(units):
+    """No output layer is known behind it, so it does less well than on recognised squares."""
+
+    def each(z, y):
+        return jaxcurv.identity_loss((z - y) ** 2)
+
+    assert unexplained(each, units, 32, (16, 16), mode="empirical").max() < 0.2

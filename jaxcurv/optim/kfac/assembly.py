@@ -128,9 +128,10 @@ class Scaling:
             curvature=curvature,
         )
 
-    def source(self, grads: Named, call: Call) -> Source:
+    def source(self, grads: Named, call: Call, any_scale: bool = False) -> Source:
         """Where this `call` gets its curvature."""
-        return sources.source(self.options, grads, call, lambda params: self.plan(params, grads))
+        example = functools.partial(self.plan, leaves=grads)
+        return sources.source(self.options, grads, call, example, any_scale)
 
     def update(self, grads: Named, state: Any, *given: Any) -> tuple[Named, Any]:
         source = self.source(grads, Call(*given))
@@ -191,7 +192,7 @@ class Descent:
     def update(
         self, grads: Named, old: KfacState, params: PyTree, *given: Any
     ) -> tuple[Named, Any]:
-        source = self.scaling.source(grads, Call(params, *given))
+        source = self.scaling.source(grads, Call(params, *given), self.rule.guards)
         weights = {k: x for k, x in inputs.floats(inputs.required(params)).items() if k in grads}
         inputs.check_state(old.momentum, grads)
         inputs.check_state(old.curvature.statistics, source.outline)

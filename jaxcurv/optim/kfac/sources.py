@@ -18,6 +18,7 @@ from jaxcurv._matrices.factors import Factors
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv.optim.inputs import check_args, whole_params
+from jaxcurv.optim.kfac import stand_ins
 from jaxcurv.optim.kfac.centring import centred
 from jaxcurv.optim.kfac.ready import conformed
 from jaxcurv.optim.kfac.stacks import Named, Stacks
@@ -85,10 +86,13 @@ def before_and_after(options: Options, whole: PyTree, args: tuple, step: Named) 
     return replicas.pmean(lax.scan(lambda x, _: (after, loss(x)), before, length=2)[1], axis_name)
 
 
-def source(options: Options, grads: Named, call: Call, example: Callable[[PyTree], Plan]) -> Source:
+def source(
+    options: Options, grads: Named, call: Call, example: Callable[[PyTree], Plan], any_scale: bool
+) -> Source:
     """Reads `update`'s arguments, for an optimizer of the parameters that have `grads`.
 
-    `example` gives the plan on the example batch, for some parameters.
+    `example` gives the plan on the example batch, for some parameters. `stand_ins.directions`
+    explains `any_scale`.
     """
     axis_name = options.axis_name
     replicas.check_bound(axis_name)
@@ -111,6 +115,8 @@ def source(options: Options, grads: Named, call: Call, example: Callable[[PyTree
     @channels_last
     def estimate(key: Array) -> Statistics:
         passes = Passes(options, plan, key, shards=Shards.of(list(grads.values())))
+        if options.for_steps:
+            passes.directions = stand_ins.directions(passes, key, any_scale)
         return centred(replicas.pmean(passes.statistics(), axis_name), passes)
 
     shapes: Any = outline(options, plan)

@@ -1,4 +1,4 @@
-"""For the optimizer, a robust loss has the curvature of reweighted least squares."""
+"""The curvature that the optimizer steps by, for a robust loss and for an `identity_loss`."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,8 @@ import pytest
 
 from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.passes import Passes
-from jaxcurv.losses import convex
+from jaxcurv.losses import convex, identity_loss
+from jaxcurv.optim.kfac import stand_ins
 
 RESIDUALS = np.float32([0.5, -3, 40, -1e3, 1e6])
 
@@ -19,10 +20,16 @@ def curvature(each, residuals, mode="exact_GGN", weights=1.0, for_steps=True):
     def loss(w, x, y):
         return jnp.sum(weights * each(x @ w, y))
 
-    options = Options(loss, mode, for_steps=for_steps)
+    def estimate(key):
+        passes = Passes(options, plan, key)
+        if for_steps:
+            passes.directions = stand_ins.directions(passes, key, any_scale=True)
+        return passes.statistics()
+
+    options = Options(loss, mode)
     args = jnp.ones((1, 2)), -residuals[None]
     plan = options.plan(jnp.zeros((2, len(residuals))), args)
-    estimates = jax.jit(jax.vmap(lambda key: Passes(options, plan, key).statistics()))
+    estimates = jax.jit(jax.vmap(estimate))
     return estimates(jax.random.split(jax.random.key(0), 2000))["params"]["g"].mean(0)[0]
 
 
@@ -73,3 +80,16 @@ def test_a_loss_of_several_outputs_gains_curvature_only_along_its_gradient():
 def test_other_losses_keep_their_curvature(each):
     found, own = (curvature(convex(each), RESIDUALS, for_steps=x) for x in (True, False))
     np.testing.assert_allclose(found, own, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("unit", "constant"), [(1e-4, 0.0), (1e4, 0.0), (1.0, 10.0)])
+def test_squares_marked_as_any_loss_get_about_their_hessian(unit, constant):
+    r = np.float32(unit * np.random.default_rng(0).normal(size=64))
+    found = curvature(lambda z, y: identity_loss((z - y) ** 2 + constant), r, "empirical")
+    np.testing.assert_allclose(np.diag(found).mean(), 2, rtol=0.15)
+
+
+def test_the_spread_leaves_out_padding_and_has_a_size_for_one_loss():
+    spread = stand_ins.spread
+    assert spread(jnp.array([1.0, 5.0, jnp.nan]), jnp.array([0.5, 0.5, 0.0]), None) == 2
+    assert spread(jnp.array([-7.0]), jnp.ones(1), None) == 7

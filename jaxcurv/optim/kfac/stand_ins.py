@@ -1,0 +1,66 @@
+"""Cotangents to step by, for losses whose own curvature is not in the units of their Hessian."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcurv._core import linalg, replicas
+from jaxcurv._estimation.passes import Passes
+from jaxcurv._tracing.families import IDENTITY
+from jaxcurv._tracing.marks import Noise
+from jaxcurv.optim.kfac import secant
+
+Directions = Callable[[Any], list[Array]]
+
+
+def directions(passes: Passes, key: Array, any_scale: bool) -> Directions:
+    """Those of `passes`, with `secant`'s for robust losses.
+
+    Where no given rate or bound relies on its scale, so that `any_scale` will do, the curvature of
+    an `identity_loss` is divided by twice its `spread`.
+    """
+    axis_name, usual = passes.options.axis_name, passes.directions
+    replica, share = replicas.replica_index(axis_name), 1 / passes.count if passes.mode.exact else 1
+
+    def stand_in(number: int) -> Callable[[Array, Any], Array]:
+        mark = passes.plan.model.marks[number]
+        outputs, weights = passes.outputs[number], passes.weights[number]
+        if mark.loss is IDENTITY and any_scale:
+            scale = lax.rsqrt(2 * spread(outputs[..., 0], weights, axis_name))
+            return lambda s, _: scale.astype(s.dtype) * s
+        if passes.mode.needs == "gradient" or not secant.applies(mark.loss):
+            return lambda s, _: s
+        replaced = secant.replacement(
+            mark.loss, outputs, passes.targets[number], weights, axis_name
+        )
+        # The modes' own noise comes from the numbers that are not negative.
+        own = jax.random.fold_in(key, jnp.int32(-1 - number))
+        return lambda s, index: replaced(
+            s, Noise(jax.random.fold_in(own, index), replica, mark.example_axis), share
+        )
+
+    rules = [stand_in(number) for number in range(len(passes.outputs))]
+    return lambda index: [rule(s, index) for rule, s in zip(rules, usual(index), strict=True)]
+
+
+def spread(losses: Array, weights: Array, axis_name: replicas.AxisName) -> Array:
+    """The losses' mean absolute deviation, or one loss's share of their size if that is more.
+
+    The empirical Fisher has the units of a squared loss. For squares it is twice the loss times
+    the Hessian. Their spread is of the losses' size, and is the same if a constant is added.
+    """
+    losses = lax.stop_gradient(losses).astype(linalg.statistics_dtype(losses.dtype))
+    live = weights > 0
+
+    def total(x: Any) -> Array:
+        return replicas.pmean(jnp.sum(jnp.where(live, x, 0)), axis_name)
+
+    def mean(x: Array) -> Array:
+        return linalg.ratio(total(weights * x), total(weights))
+
+    count = replicas.replica_count(axis_name) * total(jnp.ones_like(losses))
+    found = jnp.maximum(mean(abs(losses - mean(losses))), linalg.ratio(mean(abs(losses)), count))
+    return jnp.where(found > 0, found, 1)
