@@ -109,3 +109,15 @@ def test_a_network_explains_most_of_such_targets_through_a_loss_of_any_kind(unit
         return jaxcurv.identity_loss((z - y) ** 2)
 
     assert unexplained(each, units, 32, (16, 16), mode="empirical").max() < 0.2
+
+
+@pytest.mark.slow
+def test_hubers_loss_follows_targets_that_grow_a_thousandfold():
+    def loss(w, x, y):
+        return optax.huber_loss(x @ w, y).mean()
+
+    x, w = np.random.default_rng(0).normal(size=(1000, 32, 8)), jnp.zeros(8)
+    y = (x[..., 0] + 0.1 * x[::-1, :, 1]) * np.where(np.arange(1000) < 300, 1e2, 1e5)[:, None]
+    tx = jaxcurv.kfac(loss, (x[0], y[0]))
+    (w, _), _ = jax.lax.scan(stepper(tx, loss), (w, tx.init(w)), (x, y))
+    np.testing.assert_allclose(w / 1e5, np.eye(8)[0], atol=0.02)

@@ -14,6 +14,7 @@ from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim import inputs
 from jaxcurv.optim.kfac import start
 from jaxcurv.optim.kfac.curvature import Curvature
+from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import Feedback
 from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.saturation import even_odds
@@ -31,16 +32,19 @@ class Measured(NamedTuple):
         feedback: What follows from it.
         excess: The output layer's `start.excess`.
         replaced: Whether the step is not to be taken: for that excess, or as it ruins the batch.
+        outdated: Whether the running factors are of another scale: for that excess, or as the
+            loss has grown tenfold beyond its first. A robust loss's curvature falls as much.
     """
 
     ratio: Array
     feedback: Feedback
     excess: Array
     replaced: Array
+    outdated: Array
 
     def applied(self, curvature: Curvature, count: Array) -> Curvature:
-        """Forgets an oversized layer's factors. After a replaced step, the next is tried too."""
-        weight = jnp.where(self.excess > 0, 0, curvature.weight)
+        """Forgets outdated factors. After a replaced step, the next is tried too."""
+        weight = jnp.where(self.outdated, 0, curvature.weight)
         return curvature._replace(weight=weight).due_if(self.replaced, count)
 
 
@@ -67,7 +71,8 @@ class Trial:
         """
         before = self.at.feedback
         feedback = keep_unless(step.good, before._replace(gain=step.gain), before)
-        kept = Measured(ratio, feedback, jnp.zeros_like(ratio), step.good & False)
+        no = step.good & False
+        kept = Measured(ratio, feedback, jnp.zeros_like(ratio), no, no)
         if self.source.loss is None or inverted is None:
             return kept
         if self.roles.scored:
@@ -100,7 +105,8 @@ class Trial:
         refused = step.good & ~first & before.refuses(loss, after)
         feedback = keep_unless(refused, before.halved(), new.feedback)
         feedback = keep_unless(excess > 0, before, feedback)
-        return Measured(new.ratio, feedback, excess, refused | (excess > 0))
+        grown = (before.first_loss > 0) & (feedback.first_loss > DECADE * before.first_loss)
+        return Measured(new.ratio, feedback, excess, refused | (excess > 0), grown | (excess > 0))
 
     def _taken_in(self, old: Measured, loss: Array, ratio: Array, good: Array | bool) -> Measured:
         """`old` after this `loss` and `ratio`, if they are finite and the step is `good`."""
