@@ -190,6 +190,8 @@ def _shares(
     One input with a large scale or shift sets the mean eigenvalue, and would drown the others. So
     an input whose variance is far below that mean gets less, but only if the variance is the same
     from batch to batch: a rare input has a small variance too, until it next occurs.
+
+    Separate outputs are treated alike, by `G`'s diagonal, with no means and no bias.
     """
     squares = now[0]
     last = biased & (jnp.arange(squares.shape[1])[None] == widths - 1)

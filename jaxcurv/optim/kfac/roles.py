@@ -60,7 +60,7 @@ class Roles:
             scored=any(mark.loss.scored for mark in plan.model.marks),
             saturating=saturation.share(plan.model, weighed, axis_name),
             penalised=any(term.penalty for term in plan.model.terms),
-            separate=frozenset(name for name in linear if _is_separate(plan.model, name)),
+            separate=_separate(plan.model, linear),
         )
 
 
@@ -104,18 +104,22 @@ def _linear(model: Model) -> frozenset[str]:
     return frozenset(name for name, node in model.params.items() if node in linear)
 
 
-def _is_separate(model: Model, name: str) -> bool:
-    """Whether no loss depends on more than one output of the one product with this weight."""
+def _separate(model: Model, linear: frozenset[str]) -> frozenset[str]:
+    """The `linear` weights with one product, of whose outputs no loss depends on more than one."""
     outputs = [mark.emit.inputs[0] for mark in model.marks]
-    live, weight = needed(outputs), model.params[name]
+    live, passing = needed(outputs), {*_REARRANGING, *_PICKING, *_JOINING, *CONTROL_FLOW}
     ops = [op for op in walk(model.program.ops) if op in live]
-    fed, products = downstream(ops, [weight]), 0
-    for op in ops:
-        own = [x for x in op.inputs if x in fed]
-        if not own or op.name in {*_REARRANGING, *_PICKING, *_JOINING, *CONTROL_FLOW}:
-            continue
-        if op.name in axes.PRODUCTS and _origin(own[0]) is weight:
-            products += 1
-        elif len(own) > 1 or op.name not in _ELEMENTWISE:
-            return False
-    return products == 1 and all(z.shape[-1] == 1 for z in outputs if z in fed)
+
+    def is_separate(weight: Node) -> bool:
+        fed, products = downstream(ops, [weight]), 0
+        for op in ops:
+            own = [x for x in op.inputs if x in fed]
+            if not own or op.name in passing:
+                continue
+            if op.name in axes.PRODUCTS and _origin(own[0]) is weight:
+                products += 1
+            elif len(own) > 1 or op.name not in _ELEMENTWISE:
+                return False
+        return products == 1 and all(z.shape[-1] == 1 for z in outputs if z in fed)
+
+    return frozenset(name for name in linear if is_separate(model.params[name]))

@@ -13,10 +13,8 @@ from jaxcurv._tracing.families import IDENTITY
 from jaxcurv._tracing.marks import Noise
 from jaxcurv.optim.kfac import secant
 
-Directions = Callable[[Any], list[Array]]
 
-
-def directions(passes: Passes, key: Array, any_scale: bool) -> Directions:
+def directions(passes: Passes, key: Array, any_scale: bool) -> Callable[[Any], list[Array]]:
     """Those of `passes`, with `secant`'s for robust losses.
 
     Where no given rate or bound relies on its scale, so that `any_scale` will do, the curvature of
