@@ -104,3 +104,10 @@ def groups(
             own.append([])
         own[-1].append(i)
     return [group for own in found.values() for group in own]
+
+
+def length(vector: dict[str, Array]) -> Array:
+    """The length, even where its square is out of range."""
+    size = lax.stop_gradient(total(vector.values()))
+    unit = jnp.where(size > 0, size, 1)
+    return unit * jnp.sqrt(total((x / unit for x in vector.values()), 2))

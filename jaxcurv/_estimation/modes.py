@@ -61,10 +61,17 @@ def check_marks(mode: Mode, marks: Sequence[Mark]) -> None:
             )
 
 
-def for_marks(mode: Mode, marks: Sequence[Mark]) -> Mode:
-    """`mode`, or an exact one for scores, where that means the same and takes two passes or one."""
+def for_marks(mode: Mode, marks: Sequence[Mark], for_steps: bool) -> Mode:
+    """`mode`, or one with the same mean and less noise.
+
+    For scores that is the exact one, if it takes two passes or one. `for_steps`, random signs take
+    the place of drawn targets, by which a confident classifier has curvature only in rare draws.
+    """
     few = sum(mark.outputs_per_example for mark in marks) <= 2
-    return find_mode("exact") if few and all(mark.loss.scored for mark in marks) else mode
+    if all(mark.loss.scored for mark in marks):
+        return find_mode("exact") if few else mode
+    rooted = all(mark.loss.fisher_root for mark in marks)
+    return find_mode("curvature_prop") if for_steps and rooted and mode.needs == "sample" else mode
 
 
 def check_key(mode: Mode, key: Array | None) -> None:

@@ -54,7 +54,7 @@ class Passes:
         shards: Shards | None = None,
     ) -> None:
         self.options, self.plan = options, plan
-        self.mode = modes.for_marks(options.kind, plan.model.marks)
+        self.mode = modes.for_marks(options.kind, plan.model.marks, options.for_steps)
         model, axis_name = plan.model, options.axis_name
         modes.check_marks(self.mode, model.marks)
         modes.check_key(self.mode, key)

@@ -71,3 +71,24 @@ def test_the_loss_stays_down_and_the_weights_near_adams(kind, batch_size, schedu
     assert history[-1] < 0.01 * first
     assert (history - np.minimum.accumulate(history)).max() < 0.01 * first
     assert norm < 10 * adams_norm
+
+
+@pytest.mark.parametrize("batch", [256, 32])
+def test_a_fitted_classifier_soon_follows_new_labels(batch):
+    def loss(params, x, y):
+        logits = jax.nn.relu(x @ params[0]) @ params[1]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.normal(size=(256, 8)))
+    y = (x @ rng.normal(size=(8, 3))).argmax(1)
+    params = [np.float32(rng.normal(size=(m, n)) / m**0.5) for m, n in [(8, 32), (32, 3)]]
+    tx = jaxcurv.kfac(loss, (x[:batch], y[:batch]))
+
+    def trained(carry, labels, steps):
+        rows = np.arange(steps * batch).reshape(steps, batch) % 256
+        return jax.lax.scan(stepper(tx, loss), carry, (x[rows], labels[rows]))[0]
+
+    fitted, new = trained((params, tx.init(params)), y, 1000), (y + 1) % 3
+    assert loss(fitted[0], x, y) < 0.01
+    assert loss(trained(fitted, new, 100)[0], x, new) < 0.3

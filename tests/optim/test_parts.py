@@ -207,16 +207,10 @@ def test_an_output_layer_is_found_however_its_outputs_reach_the_loss(name):
     assert roles.linear == roles.separate == {"params"}
 
 
-def _recurrent(w, x):
-    return losses.l2_loss(jax.lax.scan(lambda h, _: (h @ w, None), x, length=3)[0]).mean()
+def test_a_recurrent_weight_is_no_output_layer():
+    def loss(w, x):
+        return losses.l2_loss(jax.lax.scan(lambda h, _: (h @ w, None), x, length=3)[0]).mean()
 
-
-def _normal(w, x):
-    return losses.gaussian_negative_log_likelihood((x @ w)[:, 0], x[:, 0], (x @ w)[:, 1]).mean()
-
-
-@pytest.mark.parametrize("loss", [_recurrent, _normal])
-def test_a_weight_in_which_the_loss_is_not_convex_is_no_output_layer(loss):
     assert not Roles.of(Options(loss).plan(jnp.ones((3, 3)), (jnp.ones((7, 3)),))).linear
 
 

@@ -121,3 +121,22 @@ def test_hubers_loss_follows_targets_that_grow_a_thousandfold():
     tx = jaxcurv.kfac(loss, (x[0], y[0]))
     (w, _), _ = jax.lax.scan(stepper(tx, loss), (w, tx.init(w)), (x, y))
     np.testing.assert_allclose(w / 1e5, np.eye(8)[0], atol=0.02)
+
+
+@pytest.mark.slow
+def test_one_corrupt_target_does_not_steer_the_steps_that_follow():
+    def loss(params, x, y):
+        return optax.l2_loss(jax.nn.relu(x @ params[0]) @ params[1], y).mean()
+
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.normal(size=(450, 32, 8)))
+    y = np.float32(x @ rng.normal(size=(8, 3)) / 2 + 0.1 * rng.normal(size=(450, 32, 3)))
+    params = [np.float32(rng.normal(size=(m, n)) / m**0.5) for m, n in [(8, 32), (32, 3)]]
+    tx = jaxcurv.kfac(loss, (x[0], y[0]))
+
+    @jax.jit
+    def final(targets):
+        (fitted, _), _ = jax.lax.scan(stepper(tx, loss), (params, tx.init(params)), (x, targets))
+        return loss(fitted, x.reshape(-1, 8), y.reshape(-1, 3))
+
+    assert final(jnp.array(y).at[350, 0, 0].set(1e8)) < 1.2 * final(y)

@@ -20,7 +20,7 @@ from jaxcurv._estimation.passes import outline
 from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import shown
 from jaxcurv.optim import inputs
-from jaxcurv.optim.kfac import small_inputs, sources, start
+from jaxcurv.optim.kfac import small_inputs, sources, start, variances
 from jaxcurv.optim.kfac.curvature import Curvature, Occasion, Refresher
 from jaxcurv.optim.kfac.feedback import FIRST_GAIN, Feedback, first_gain
 from jaxcurv.optim.kfac.momentum import Momentum
@@ -198,6 +198,7 @@ class Descent:
         inputs.check_state(old.curvature.statistics, source.outline)
         plan = source.plan or self.scaling.plan(params, grads)
         roles = Roles.of(plan, source.plan is not None, self.scaling.options.axis_name)
+        roles = dataclasses.replace(roles, variances=variances.learned(plan.model, grads))
         if not self.scaling.options.for_steps:
             roles = dataclasses.replace(roles, separate=frozenset())
         refresher, stepper = self.scaling.refresher, self._stepper(source, roles, params, grads)
@@ -207,6 +208,8 @@ class Descent:
         loss = old.feedback.scale if rule.guards else None
         now = Occasion(old.count, old.key, grads, roles, *scales, loss)
         smoothing = self.momentum.at(old.count, rule.curvature_left(roles, old.feedback))
+        far_off = rule.far_off(roles, old.feedback)
+        smoothing = self.momentum.shortened(smoothing, far_off, old.momentum, grads)
         at = Point(
             old.count, old.feedback, old.learning_rate, smoothing, old.momentum, grads, weights
         )
@@ -228,7 +231,7 @@ class Descent:
             # Steps that overshoot by fresh factors would otherwise refresh them without end.
             stale = step.leaps & ~refresher.is_recent(curvature, now)
             state = state._replace(
-                curvature=refresher.hurried(state.curvature, stale, state.count),
+                curvature=refresher.hurried(state.curvature, stale | measured.lags, state.count),
                 learning_rate=keep_unless(step.good, step.learning_rate, old.learning_rate),
                 reduction_ratio=measured.ratio,
                 feedback=measured.feedback,
@@ -237,7 +240,8 @@ class Descent:
             return step, measured, state
 
         step, measured, state = refresher.update(curvature, source, now, advance)
-        momentum = smoothing.add(old.momentum, grads, step.good & ~measured.replaced)
+        taken = step.good & ~measured.replaced
+        momentum = smoothing.add(old.momentum, grads, taken, step.remembered)
         return self._updates(stepper, at, step, measured), state._replace(momentum=momentum)
 
     def _stepper(self, source: Source, roles: Roles, params: PyTree, grads: Named) -> Stepper:

@@ -71,6 +71,20 @@ class ChosenRate(steps.StepRule):
         steady = jnp.sqrt(feedback.gain * min(roles.terms / ENOUGH_ROWS, 1)).clip(1)
         return jnp.minimum(steady * feedback.remaining, 1) ** roles.saturating
 
+    def far_off(self, roles: Roles, feedback: Feedback) -> Array | bool:
+        """They are while a learned variance is far too small. Other losses rise so by chance."""
+        return bool(roles.variances) and feedback.risen
+
+    def remembered(self, roles: Roles, proposal: Proposal) -> Array:
+        """An outlier's is cut to where Newton's step would promise a hundred times the loss.
+
+        The bounds give every step the same length, so it would steer them until it had decayed.
+        """
+        promised = proposal.newton**2 * proposal.quadratic.sum()
+        share = jnp.sqrt(linalg.ratio(DECADE**2 * proposal.feedback.scale, promised))
+        odd = proposal.leaps & jnp.logical_not(self.far_off(roles, proposal.feedback))
+        return jnp.where(odd & (share > 0), share.clip(max=1), 1)
+
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
         """An exact fit has little noise to hold back, so the damping falls with the loss.
 
@@ -178,14 +192,16 @@ class ChosenRate(steps.StepRule):
         outputs, feedback = proposal.outputs(), proposal.feedback
         # Less than a whole batch already takes less of Newton's step, and is not held back twice.
         wider = 1 / jnp.sqrt(self.batch_part(proposal.rows))
-        loss = feedback.scale * self.curvature_left(roles, feedback)
+        loss = jnp.minimum(feedback.scale, DECADE * feedback.first_loss)
+        loss *= self.curvature_left(roles, feedback)
         unit = wider * linalg.ratio(jnp.sqrt(loss), outputs.root_curvature, jnp.inf)
         size = jnp.maximum(unit, OUTPUT_RADIUS * outputs.size / steps.GROWN)
         trusted = linalg.ratio(radius * size, outputs.change, jnp.inf)
         # Far below its counts, a rate has hardly any curvature. So the fall that the gradient
         # predicts is at most a like share of the loss. Only a classifier's bounded gradient may
-        # widen it.
-        share = wider**roles.saturating * OUTPUT_RADIUS * RADIUS * jnp.sqrt(_fullness(proposal))
+        # widen it. A loss that is far off outweighs a small batch's noise.
+        quiet = jnp.where(self.far_off(roles, feedback), 1, jnp.sqrt(_fullness(proposal)))
+        share = wider**roles.saturating * OUTPUT_RADIUS * RADIUS * quiet
         fall = jnp.minimum(share * feedback.gain.clip(1), 1) * feedback.scale
         falls = linalg.ratio(fall, proposal.newton * proposal.quadratic, jnp.inf)
         return jnp.minimum(trusted, falls)
@@ -200,6 +216,7 @@ class ChosenRate(steps.StepRule):
         # A label is noisy even in a large batch, unless there is one for each of the weights.
         of_labels = roles.saturating * (1 - roles.terms / stacks.shapes.prod(1))
         noise = proposal.feedback.remaining * jnp.maximum(1 - _fullness(proposal), of_labels)
+        noise = jnp.where(self.far_off(roles, proposal.feedback), 0, noise)
         return jnp.where(stacks.among(roles.linear) | stacks.is_vector, 0, noise * moved**2)
 
 

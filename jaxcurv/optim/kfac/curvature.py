@@ -147,7 +147,7 @@ class Refresher:
             )
 
         def work(state: Curvature) -> Any:
-            slope = replicated(_length)(now.grads)
+            slope = replicated(kernels.length)(now.grads)
             if source.ready or self.inverse_period is None:
                 new, sound = average(state, slope)
             else:
@@ -209,13 +209,6 @@ def _in_place(new: Curvature, old: Curvature) -> Curvature:
     return jax.tree.map(
         lambda x, y: x if x.size < _CHEAP_TO_COPY else jnp.where(done, x, y), new, old
     )
-
-
-def _length(vector: Named) -> Array:
-    """The length, even where its square is out of range."""
-    size = lax.stop_gradient(kernels.total(vector.values()))
-    unit = jnp.where(size > 0, size, 1)
-    return unit * jnp.sqrt(kernels.total((x / unit for x in vector.values()), 2))
 
 
 def _next(now: Occasion, period: Any, multiple: int, sooner: Any = 1) -> Array:

@@ -39,6 +39,11 @@ class Feedback(NamedTuple):
         """The larger of the two losses."""
         return jnp.maximum(self.first_loss, self.recent_loss)
 
+    @property
+    def risen(self) -> Array:
+        """Whether the loss is over ten times its first."""
+        return self.recent_loss > DECADE * self.first_loss
+
     def next_gain(self, agreement: Array, share: Array, most: Array) -> Array:
         """`min(gain · exp(s), 1)` for the `agreement` `s` of successive gradients, or more.
 

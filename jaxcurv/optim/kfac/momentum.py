@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcurv._core import checks, linalg
+from jaxcurv._core import checks, kernels, linalg
+from jaxcurv._core.sharding import replicated
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.stacks import Named
 
@@ -32,10 +33,10 @@ class Smoothing(NamedTuple):
         """With this share of the look ahead, the first step is that of the gradient itself."""
         return (1 - self.beta ** (self.count + 1.0)) / (1 - self.beta ** (self.count + 2.0))
 
-    def add(self, total: Named, grads: Named, good: Any = True) -> Named:
-        """The new sum of gradients; the old one, unless the step is `good`."""
+    def add(self, total: Named, grads: Named, good: Any = True, share: Any = 1) -> Named:
+        """The sum with a `share` of `grads`; the old one, unless the step is `good`."""
         beta = jnp.where(good, self.beta, 1)
-        added = {k: jnp.where(good, self.weight * grads[k], 0) for k in total}
+        added = {k: jnp.where(good, share * self.weight * grads[k], 0) for k in total}
         return {k: (beta * x + added[k]).astype(x.dtype) for k, x in total.items()}
 
     def smooth(self, total: Named, grads: Named) -> Named:
@@ -84,3 +85,15 @@ class Momentum:
         usual = jnp.clip(jnp.sqrt(steps), self.first_memory, MEMORY)
         memory = jnp.maximum(usual, jnp.minimum(usual / curvature_left, steps / DECADE))
         return Smoothing(count, 1 - 1 / memory, usual / memory)
+
+    def shortened(self, usual: Smoothing, flag: Any, total: Named, grads: Named) -> Smoothing:
+        """On this `flag`, the chosen sum forgets what exceeds that of gradients as long as these.
+
+        Gradients that fall faster than it decays would else carry the steps past the minimum.
+        """
+        if self.given is not None or flag is False:
+            return usual
+        now, before = map(replicated(kernels.length), (grads, total))
+        share = linalg.ratio(now, usual.newton * before, 1.0).astype(usual.beta.dtype)
+        beta = jnp.clip(share * usual.beta, 1 / 2, usual.beta)
+        return usual._replace(beta=jnp.where(flag, beta, usual.beta))

@@ -10,7 +10,7 @@ from jaxcurv._tracing import axes, views
 from jaxcurv._tracing.families import GAUSSIAN
 from jaxcurv._tracing.graph import CONTROL_FLOW, Node, before, downstream, lengths, needed, walk
 from jaxcurv._tracing.model import Model
-from jaxcurv.optim.kfac import saturation
+from jaxcurv.optim.kfac import saturation, variances
 
 _JOINING = {"concatenate", "stack", "pad", "select_n"}
 _REARRANGING = {*views.RULES} - _JOINING
@@ -32,6 +32,7 @@ class Roles:
         saturating: The share of the losses whose curvature vanishes as they fall.
         penalised: Whether the loss has a penalty on the parameters.
         separate: The `linear` ones whose outputs each have a loss of their own, so `G` is diagonal.
+        variances: The numbers of the marks that are normal likelihoods with a learned variance.
     """
 
     tables: frozenset[str] = frozenset()
@@ -41,6 +42,7 @@ class Roles:
     saturating: Any = 0
     penalised: bool = False
     separate: frozenset[str] = frozenset()
+    variances: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, plan: Plan, weighed: bool = False, axis_name: replicas.AxisName = None) -> "Roles":
@@ -78,14 +80,16 @@ def _linear(model: Model) -> frozenset[str]:
         return _origin(node) in params
 
     pending, reached = [mark.emit.inputs[0] for mark in model.marks], set()
-    # A normal's loss is not convex in its mean and log variance, as an output layer's bounds need.
-    others = [mark.emit.inputs[0] for mark in model.marks if mark.loss is GAUSSIAN]
+    others: list[Node] = []
+    cancelling = variances.cancelling(model)
     while pending:
         node = pending.pop()
         if node in reached:
             continue
         reached.add(node)
-        if node.links:
+        if node.op is not None and node.op in cancelling:
+            pending += node.op.inputs
+        elif node.links:
             pending += node.links
         elif node.op is not None and node.op.name in _REARRANGING | _JOINING | _SUMMING:
             pending += node.op.inputs
@@ -107,19 +111,22 @@ def _linear(model: Model) -> frozenset[str]:
 def _separate(model: Model, linear: frozenset[str]) -> frozenset[str]:
     """The `linear` weights with one product, of whose outputs no loss depends on more than one."""
     outputs = [mark.emit.inputs[0] for mark in model.marks]
+    # A normal's mean and log variance share a loss, but have no curvature between them.
+    joint = {x.emit.inputs[0] for x in model.marks if x.loss is not GAUSSIAN}
     live, passing = needed(outputs), {*_REARRANGING, *_PICKING, *_JOINING, *CONTROL_FLOW}
     ops = [op for op in walk(model.program.ops) if op in live]
+    cancelling = variances.cancelling(model)
 
     def is_separate(weight: Node) -> bool:
         fed, products = downstream(ops, [weight]), 0
         for op in ops:
             own = [x for x in op.inputs if x in fed]
-            if not own or op.name in passing:
+            if not own or op.name in passing or op in cancelling:
                 continue
             if op.name in axes.PRODUCTS and _origin(own[0]) is weight:
                 products += 1
             elif len(own) > 1 or op.name not in _ELEMENTWISE:
                 return False
-        return products == 1 and all(z.shape[-1] == 1 for z in outputs if z in fed)
+        return products == 1 and all(z.shape[-1] == 1 for z in joint if z in fed)
 
     return frozenset(name for name in linear if is_separate(model.params[name]))

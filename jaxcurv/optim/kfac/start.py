@@ -21,8 +21,7 @@ def is_open(count: Array, feedback: Feedback) -> Array:
 
     It ends in any case, as a chain may freeze the layer.
     """
-    unknown = (feedback.first_loss == 0) | (feedback.recent_loss > DECADE * feedback.first_loss)
-    return unknown & (count < DECADE**2)
+    return ((feedback.first_loss == 0) | feedback.risen) & (count < DECADE**2)
 
 
 def excess(loss: Array, at_zero: Array) -> Array:

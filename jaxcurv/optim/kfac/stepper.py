@@ -52,6 +52,7 @@ class Step(NamedTuple):
         gain: The next `Feedback.gain`.
         good: Whether the step counts. If not, it is zero.
         leaps: Whether the gradient outweighs the momentum, as after steps by stale factors.
+        remembered: The share of the gradient that is to enter the momentum.
     """
 
     stacked: Named
@@ -60,6 +61,7 @@ class Step(NamedTuple):
     gain: Array
     good: Array
     leaps: Array
+    remembered: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,6 +130,7 @@ class Stepper:
             gain=rates.gain,
             good=good,
             leaps=good & proposal.leaps,
+            remembered=self.rule.remembered(self.roles, proposal),
         )
 
     def _orthogonalized(
@@ -148,11 +151,16 @@ class Stepper:
         stacks, inverses = self.stacks, curvature.inverses
         factors = stacks.factors(curvature.statistics)
         linear, current = stacks.split(stacks.among(self.roles.linear)), stacks.gather(weights)
+        separate = stacks.split(stacks.among(self.roles.separate))
         zeros = {k: jnp.zeros(linear[k].shape, x.dtype) for k, x in direction.items()}
         now, change, diagonal = dict(zeros), dict(zeros), dict(zeros)
         for k in (k for k in direction if linear[k].any()):
-            now[k] = squared_outputs(factors[k].a, current[k])
-            change[k] = squared_output_change(direction[k], u[k], inverses[k]["g"])
+            # Separate outputs may be in different units, which their damped curvatures tell.
+            own = linalg.ratio(1, linalg.diagonal(inverses[k]["g"]))
+            own = linalg.ratio(own, own.mean(1, keepdims=True), 1.0)
+            shares = jnp.where(separate[k], own, 1)[:, None] if separate[k].any() else 1
+            now[k] = shares * squared_outputs(factors[k].a, current[k])
+            change[k] = shares * squared_output_change(direction[k], u[k], inverses[k]["g"])
             diagonal[k] = linalg.diagonal(factors[k].g) / direction[k].shape[2]
         return Outputs(*(jnp.sqrt(abs(stacks.sums(x))) for x in (now, change, diagonal)))
 

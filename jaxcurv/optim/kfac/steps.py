@@ -131,6 +131,14 @@ class StepRule(abc.ABC):
         """The share of its first curvature that the loss is taken to have still."""
         return 1
 
+    def far_off(self, roles: Roles, feedback: Feedback) -> Array | bool:
+        """Whether the loss and its curvature are about to fall by powers of ten."""
+        return False
+
+    def remembered(self, roles: Roles, proposal: Proposal) -> Array:
+        """The share of the step's gradient that is to enter the momentum."""
+        return jnp.ones_like(proposal.carried)
+
     def damping_scale(self, roles: Roles, feedback: Feedback) -> Array:
         """A multiplier of the chosen damping."""
         return feedback.remaining

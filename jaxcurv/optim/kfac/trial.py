@@ -12,7 +12,7 @@ from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import keep_unless
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim import inputs
-from jaxcurv.optim.kfac import start
+from jaxcurv.optim.kfac import start, variances
 from jaxcurv.optim.kfac.curvature import Curvature
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import Feedback
@@ -32,8 +32,11 @@ class Measured(NamedTuple):
         feedback: What follows from it.
         excess: The output layer's `start.excess`.
         replaced: Whether the step is not to be taken: for that excess, or as it ruins the batch.
-        outdated: Whether the running factors are of another scale: for that excess, or as the
-            loss has grown tenfold beyond its first. A robust loss's curvature falls as much.
+        outdated: Whether the running factors are of another scale: for that excess, as the loss
+            has grown tenfold beyond its first and a robust one's curvature has fallen as much, or
+            as the rule takes it for `far_off`.
+        lags: Whether the recent loss has taken in so little of a rise that it is to be measured
+            again at once. That tells a change of the labels from a rare mistake.
     """
 
     ratio: Array
@@ -41,6 +44,7 @@ class Measured(NamedTuple):
     excess: Array
     replaced: Array
     outdated: Array
+    lags: Array
 
     def applied(self, curvature: Curvature, count: Array) -> Curvature:
         """Forgets outdated factors. After a replaced step, the next is tried too."""
@@ -72,7 +76,7 @@ class Trial:
         before = self.at.feedback
         feedback = keep_unless(step.good, before._replace(gain=step.gain), before)
         no = step.good & False
-        kept = Measured(ratio, feedback, jnp.zeros_like(ratio), no, no)
+        kept = Measured(ratio, feedback, jnp.zeros_like(ratio), no, no, no)
         if self.source.loss is None or inverted is None:
             return kept
         if self.roles.scored:
@@ -88,31 +92,39 @@ class Trial:
         assert self.source.plan is not None
         model, axis_name = self.source.plan.model, self.source.axis_name
         unit = sum(abs(w).sum() for w in inputs.scored_weights(model, axis_name))
-        return self._taken_in(old, replicas.pmean(unit, axis_name), old.ratio, True)
+        unit = replicas.pmean(unit, axis_name)
+        return self._taken_in(old, unit, unit, old.ratio, True)
 
     def _of_loss(self, step: Step, statistics: Statistics, old: Measured, first: Array) -> Measured:
         """The `first` ratio counts as 1."""
-        assert self.source.loss is not None
+        assert self.source.loss is not None and self.source.plan is not None
+        model, axis_name = self.source.plan.model, self.source.axis_name
         before, grads = self.at.feedback, self.at.grads
         fall = abs(replicated(self._predicted)(statistics, grads, step.stacked))
         steps = self.stacks.by_parameter(step.stacked, grads)
         steps = start.scaled(first, 1, self.roles.linear, self.at.weights, steps)
-        loss, after = self.source.loss(steps).astype(fall.dtype)
-        new = self._taken_in(old, loss, jnp.where(first, fall, loss - after) / fall, step.good)
+        loss, after = losses = self.source.loss(steps).astype(fall.dtype)
+        sizes = variances.sizes(model, self.roles.variances, steps, losses, axis_name)
+        size = sizes.others + sizes.chi_square
+        scale = self.rule.loss_scale(sizes.others, self.roles, even_odds(model, axis_name))
+        ratio = jnp.where(first, fall, loss - after) / fall
+        new = self._taken_in(old, size, scale + sizes.unit, ratio, step.good)
         if not self.rule.guards:
             return new
-        excess = jnp.where(first, start.excess(loss, after), 0).astype(old.excess.dtype)
+        excess = jnp.where(first, start.excess(*sizes.compared), 0).astype(old.excess.dtype)
         refused = step.good & ~first & before.refuses(loss, after)
         feedback = keep_unless(refused, before.halved(), new.feedback)
         feedback = keep_unless(excess > 0, before, feedback)
         grown = (before.first_loss > 0) & (feedback.first_loss > DECADE * before.first_loss)
-        return Measured(new.ratio, feedback, excess, refused | (excess > 0), grown | (excess > 0))
+        grown |= self.rule.far_off(self.roles, feedback)
+        lags = ~self.picked & (feedback.recent_loss > 0) & (size > DECADE * feedback.recent_loss)
+        shrunk = excess > 0
+        return Measured(new.ratio, feedback, excess, refused | shrunk, grown | shrunk, lags)
 
-    def _taken_in(self, old: Measured, loss: Array, ratio: Array, good: Array | bool) -> Measured:
-        """`old` after this `loss` and `ratio`, if they are finite and the step is `good`."""
-        assert self.source.plan is not None
-        ceiling = even_odds(self.source.plan.model, self.source.axis_name)
-        scale = self.rule.loss_scale(abs(loss), self.roles, ceiling)
+    def _taken_in(
+        self, old: Measured, loss: Array, scale: Array, ratio: Array, good: Array | bool
+    ) -> Measured:
+        """`old` after `Feedback.after_loss`, if its arguments are finite and the step is `good`."""
         left = self.rule.curvature_left(self.roles, old.feedback)
         feedback = old.feedback.after_loss(loss, ratio, scale, left, self.picked)
         new = old._replace(ratio=ratio, feedback=feedback)

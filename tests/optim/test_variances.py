@@ -1,0 +1,126 @@
+"""On its defaults, `kfac` fits a normal likelihood with a learned variance in any units."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.stats import norm
+
+import jaxcurv
+from jaxcurv._estimation.options import Options
+from jaxcurv.losses import gaussian_negative_log_likelihood as marked
+from jaxcurv.optim.kfac import variances
+from jaxcurv.optim.kfac.roles import Roles
+from tests.optim.problems import stepper
+
+
+def plain(mean, y, log_variance):
+    return -norm.logpdf(y, mean, jnp.exp(log_variance / 2))
+
+
+def excess(each, unit, batch, hidden=(), shared=False):
+    """The loss after 1,000 steps, less that of the true means and variances, on the last batches.
+
+    A constant mean is about 2.5 higher. A `shared` log variance is a parameter of its own.
+    """
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, batch, 8))
+    means, spreads = np.split((np.tanh(x) if hidden else x) @ rng.normal(size=(8, 4)), 2, -1)
+    deviations = 0.1 * unit * np.exp(spreads / 6 * (not shared))
+    noise = rng.normal(size=means.shape)
+    y = unit * means / 2 + deviations * noise
+    sizes = zip((8, *hidden), (*hidden, 2 if shared else 4), strict=True)
+    layers = [(rng.normal(size=(m, n)) / m**0.5, np.zeros(n)) for m, n in sizes]
+    params, x, y = jax.tree.map(np.float32, ((layers, np.zeros(2) if shared else None), x, y))
+
+    def loss(params, x, y):
+        (*inner, (head, bias)), own = params
+        for w, b in inner:
+            x = jax.nn.relu(x @ w + b[None])
+        z = x @ head + bias[None]
+        return each(z[:, :2], y, own[None] if shared else z[:, 2:]).mean()
+
+    tx = jaxcurv.kfac(loss, (x[0], y[0]))
+    (params, _), _ = jax.lax.scan(stepper(tx, loss), (params, tx.init(params)), (x, y))
+    least = noise**2 / 2 + np.log(deviations * np.sqrt(2 * np.pi))
+    return loss(params, x[-100:].reshape(-1, 8), y[-100:].reshape(-1, 2)) - least[-100:].mean()
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    ("each", "unit", "batch", "shared"),
+    [
+        (marked, 1e4, 32, False),
+        (plain, 1e6, 256, False),
+        (marked, 1e-4, 32, False),
+        (plain, 1e6, 4, True),
+    ],
+)
+def test_a_linear_model_finds_the_true_means_and_variances(each, unit, batch, shared):
+    assert excess(each, unit, batch, shared=shared) < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("unit", "shared"), [(1e5, False), (1e5, True), (1e-4, True)])
+def test_a_network_fits_them_nearly_as_well_as_in_standard_units(unit, shared):
+    standard = excess(marked, 1, 32, (16, 16), shared)
+    assert excess(marked, unit, 32, (16, 16), shared) < standard + 0.3
+
+
+PARAMS = {"w": jnp.full((3, 2), 0.5), "s": jnp.full(2, -1.0)}
+X = np.random.default_rng(0).normal(size=(6, 3)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("log_variance", "trained", "found"),
+    [
+        (lambda s: s, "sw", (0,)),
+        (lambda s: s, "w", ()),
+        (jax.lax.stop_gradient, "sw", ()),
+        (jnp.zeros_like, "sw", ()),
+    ],
+)
+def test_a_variance_is_learned_only_if_a_trained_parameter_moves_it(log_variance, trained, found):
+    def loss(params, x):
+        return marked(x @ params["w"], x[:, :2], log_variance(params["s"])).mean()
+
+    model = Options(loss, allow_unused=True).plan(PARAMS, (X,)).model
+    assert variances.learned(model, trained) == found
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e2, 1e6])
+def test_the_size_of_a_loss_is_its_chi_square_without_the_padding(unit):
+    def loss(params, x, y, real):
+        each = marked(x @ params["w"], y, params["s"])
+        return jnp.where(real, each, 0).sum() / real.sum() + 100 * jnp.sum(params["w"] ** 2)
+
+    real = np.arange(6)[:, None] < 4
+    args = X, np.where(real, unit * X[:, :2], np.nan), real
+    step = {"w": -PARAMS["w"], "s": -PARAMS["s"]}
+    losses = jnp.stack([loss(x, *args) for x in (PARAMS, jax.tree.map(jnp.zeros_like, PARAMS))])
+    sizes = variances.sizes(Options(loss).plan(PARAMS, args).model, (0,), step, losses, None)
+    now, at_zero = (np.sum((m - args[1])[:4] ** 2) * np.e / 8 for m in (X @ PARAMS["w"], 0))
+    np.testing.assert_allclose(sizes.chi_square, max(now, sizes.unit), rtol=1e-5)
+    np.testing.assert_allclose(sizes.compared, [now + 150, at_zero], rtol=1e-3, atol=1e-2)
+    # The penalty is 150, or else lost in the rounding of the rest.
+    np.testing.assert_allclose(sizes.others, 150 * (unit < 1e6), rtol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("deviation", "affine"),
+    [
+        (jnp.exp, True),
+        (lambda s: 1e-6 + jnp.exp(s / 2), True),
+        (lambda s: jnp.sqrt(jnp.exp(s)), True),
+        (jax.nn.softplus, False),
+        (lambda s: s, False),
+        (lambda s: jnp.exp(jnp.tanh(s)), False),
+    ],
+)
+def test_a_layer_is_an_output_layer_where_its_log_variance_is_affine(deviation, affine):
+    def loss(w, x):
+        mean, s = (x @ w).T
+        return -norm.logpdf(x[:, 0], mean, deviation(s)).mean()
+
+    roles = Roles.of(Options(loss).plan(PARAMS["w"], (X,)))
+    assert roles.linear == roles.separate == ({"params"} if affine else set())
