@@ -125,6 +125,9 @@ class Model:
     ) -> tuple:
         scope = self._scope() | {self.params[name]: x for name, x in params.items()} | extra
         (evaluator or Evaluator(self.live)).run(self.program, scope)
+        return self._emitted(scope)
+
+    def _emitted(self, scope: dict) -> tuple[list[Array], list[list[Array]]]:
         emitted = [scope[mark.emit.outputs[0]] for mark in self.marks]
         outputs = [jnp.asarray(x[0]) for x in emitted]
         return outputs, [list(map(jnp.asarray, x[1:])) for x in emitted]
@@ -133,10 +136,15 @@ class Model:
         self, params: Mapping[str, Array], kind: Callable[[set], Evaluator] = Evaluator
     ) -> tuple[Array, list[Array]]:
         """The loss at `params` and each mark's outputs, by an evaluator of this `kind`."""
+        return self.evaluated(params, kind)[:2]
+
+    def evaluated(
+        self, params: Mapping[str, Array], kind: Callable[[set], Evaluator] = Evaluator
+    ) -> tuple[Array, list[Array], list[list[Array]]]:
+        """`total`, and each mark's targets."""
         scope = self._scope() | {self.params[name]: x for name, x in params.items()}
         kind(needed(self.program.outputs) | self.live).run(self.program, scope)
-        outputs = [jnp.asarray(scope[mark.emit.outputs[0]][0]) for mark in self.marks]
-        return read(scope, self.program.outputs[0]), outputs
+        return read(scope, self.program.outputs[0]), *self._emitted(scope)
 
     def only(self, terms: Iterable[Term]) -> "Model":
         """The same, with curvature from `terms`."""
@@ -144,10 +152,15 @@ class Model:
 
     def part(self, terms: Collection[Term]) -> Callable[[Mapping[str, Array]], Array]:
         """A function of the parameters that has the derivatives of `terms` in the total."""
+        if all(x.scale is not None for x in terms):
+            # The total is linear in these terms, so the others need not be computed.
+            return self.alone(terms)
         cut = {site.op for x in self.terms if x not in terms for site in x.sites}
-        if any(x.scale is None for x in terms):
-            return lambda x: self.only([]).total(x, lambda live: _Without(live, cut))[0]
-        # The total is linear in these terms, so the others need not be computed.
+        return lambda x: self.only([]).total(x, lambda live: _Without(live, cut))[0]
+
+    def alone(self, terms: Collection[Term]) -> Callable[[Mapping[str, Array]], Array]:
+        """The total as a function of the parameters, with zeros for the other terms."""
+        cut = {site.op for x in self.terms if x not in terms for site in x.sites}
         live = needed([*self.program.outputs, *writes(self.program)], lambda x: x.op not in cut)
         live |= {op for op in cut if op.outputs[0] in live}
         return lambda x: self.only([]).total(x, lambda _: _Without(live, cut))[0]

@@ -184,7 +184,7 @@ def test_under_multi_steps_only_real_steps_run_the_model():
     runs = []
 
     def counted(p, x, y):
-        jax.debug.callback(lambda: runs.append(None))
+        x = jax.pure_callback(lambda x: runs.append(None) or x, jax.typeof(x), x)
         return loss_fn(p, x, y)
 
     def run(micro_steps):

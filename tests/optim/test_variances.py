@@ -11,6 +11,7 @@ from jaxcurv._estimation.options import Options
 from jaxcurv.losses import gaussian_negative_log_likelihood as marked
 from jaxcurv.optim.kfac import variances
 from jaxcurv.optim.kfac.roles import Roles
+from jaxcurv.optim.kfac.sizes import sizes
 from tests.optim.problems import stepper
 
 
@@ -97,13 +98,11 @@ def test_the_size_of_a_loss_is_its_chi_square_without_the_padding(unit):
     real = np.arange(6)[:, None] < 4
     args = X, np.where(real, unit * X[:, :2], np.nan), real
     step = {"w": -PARAMS["w"], "s": -PARAMS["s"]}
-    losses = jnp.stack([loss(x, *args) for x in (PARAMS, jax.tree.map(jnp.zeros_like, PARAMS))])
-    sizes = variances.sizes(Options(loss).plan(PARAMS, args).model, (0,), step, losses, None)
+    found = sizes(Options(loss).plan(PARAMS, args).model, (0,), step, None)
     now, at_zero = (np.sum((m - args[1])[:4] ** 2) * np.e / 8 for m in (X @ PARAMS["w"], 0))
-    np.testing.assert_allclose(sizes.chi_square, max(now, sizes.unit), rtol=1e-5)
-    np.testing.assert_allclose(sizes.compared, [now + 150, at_zero], rtol=1e-3, atol=1e-2)
-    # The penalty is 150, or else lost in the rounding of the rest.
-    np.testing.assert_allclose(sizes.others, 150 * (unit < 1e6), rtol=0.1)
+    np.testing.assert_allclose(found.chi_square, max(now, found.unit), rtol=1e-5)
+    np.testing.assert_allclose(found.compared, [now + 150, at_zero], rtol=1e-3)
+    np.testing.assert_allclose(found.plain, 150, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

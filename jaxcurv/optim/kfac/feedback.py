@@ -19,8 +19,8 @@ class Feedback(NamedTuple):
     """What measured steps have shown.
 
     Attributes:
-        first_loss: The loss's magnitude at the start, up to a ceiling; zero until it is measured.
-        recent_loss: Its magnitude lately.
+        first_loss: The loss's size at the start, up to a ceiling; zero until it is measured.
+        recent_loss: Its size lately.
         gain: The multiple of the usual step that is taken.
     """
 
@@ -58,9 +58,9 @@ class Feedback(NamedTuple):
     def halved(self) -> "Feedback":
         return self._replace(gain=jnp.maximum(self.gain / 2, FIRST_GAIN**2))
 
-    def refuses(self, loss: Array, after: Array) -> Array:
-        """Whether a step raises its batch's `loss` by more than a whole loss, and can be halved."""
-        ruins = jnp.isfinite(loss) & ~(after - loss <= jnp.maximum(self.scale, abs(loss)))
+    def refuses(self, size: Array, rise: Array) -> Array:
+        """Whether a step whose batch shows this `rise` costs a whole loss, and can be halved."""
+        ruins = jnp.isfinite(size) & ~(rise <= jnp.maximum(self.scale, size))
         return ruins & (self.gain > FIRST_GAIN**2)
 
     def after_loss(

@@ -1,13 +1,12 @@
 """Where an update of `kfac` gets its curvature: from the batch, or from ready factors."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jax import Array, lax
+from jax import Array
 
-from jaxcurv._core import replicas, trees
+from jaxcurv._core import replicas
 from jaxcurv._core.shards import Shards
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.estimator import own_params
@@ -51,8 +50,7 @@ class Source:
         outline: The shapes of their statistics.
         estimate: Gives the statistics, averaged over the replicas, for a random key.
         ready: Whether they were handed over, and so cost nothing.
-        loss: Gives the batch's loss before and after a step, if there is a batch.
-        plan: The model on that batch.
+        plan: The model on the batch, if there is one.
         axis_name: The axes over which the batch is split.
     """
 
@@ -60,7 +58,6 @@ class Source:
     outline: Any
     estimate: Callable[[Array], Statistics]
     ready: bool = False
-    loss: Callable[[Named], Array] | None = None
     plan: Plan | None = None
     axis_name: replicas.AxisName = None
 
@@ -71,19 +68,6 @@ class Source:
         return (
             replicas.pmean(model.mean_curvature(terms), self.axis_name) if model and terms else {}
         )
-
-
-def before_and_after(options: Options, whole: PyTree, args: tuple, step: Named) -> Array:
-    """The losses around `step`, averaged over the replicas, from a loop that compiles one."""
-    axis_name = options.axis_name
-    leaves = trees.named_leaves(whole)
-    moved = trees.with_leaves(
-        whole, {k: (leaves[k] + x).astype(leaves[k].dtype) for k, x in step.items()}
-    )
-    before, with_floats = trees.select(own_params(whole, axis_name), trees.is_inexact)
-    after, _ = trees.select(own_params(moved, axis_name), trees.is_inexact)
-    loss = channels_last(lambda floats: options.total(with_floats(floats), args)[0])
-    return replicas.pmean(lax.scan(lambda x, _: (after, loss(x)), before, length=2)[1], axis_name)
 
 
 def source(
@@ -106,11 +90,10 @@ def source(
         return _ready(conformed(call.factors, grads, options, planned), grads)
     args = check_args("loss_args", call.loss_args)
     whole = whole_params(call.params, call.loss_params, "Call update(..., loss_params=params).")
-    loss = functools.partial(before_and_after, options, whole, args)
     plan = options.plan(own_params(whole, axis_name), args, list(grads))
     if call.factors is not None:
         ready = _ready(conformed(call.factors, grads, options, lambda: plan), grads)
-        return dataclasses.replace(ready, loss=loss, plan=plan, axis_name=axis_name)
+        return dataclasses.replace(ready, plan=plan, axis_name=axis_name)
 
     @channels_last
     def estimate(key: Array) -> Statistics:
@@ -121,7 +104,7 @@ def source(
 
     shapes: Any = outline(options, plan)
     stacks = Stacks(plan.layout, shapes, grads)
-    return Source(stacks, shapes, estimate, loss=loss, plan=plan, axis_name=axis_name)
+    return Source(stacks, shapes, estimate, plan=plan, axis_name=axis_name)
 
 
 def _ready(factors: Factors, grads: Named) -> Source:

@@ -12,12 +12,13 @@ from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import keep_unless
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim import inputs
-from jaxcurv.optim.kfac import start, variances
+from jaxcurv.optim.kfac import start
 from jaxcurv.optim.kfac.curvature import Curvature
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import Feedback
 from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.saturation import even_odds
+from jaxcurv.optim.kfac.sizes import sizes
 from jaxcurv.optim.kfac.sources import Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 from jaxcurv.optim.kfac.stepper import Point, Step
@@ -77,7 +78,7 @@ class Trial:
         feedback = keep_unless(step.good, before._replace(gain=step.gain), before)
         no = step.good & False
         kept = Measured(ratio, feedback, jnp.zeros_like(ratio), no, no, no)
-        if self.source.loss is None or inverted is None:
+        if self.source.plan is None or inverted is None:
             return kept
         if self.roles.scored:
             return lax.cond(step.good & inverted, lambda: self._of_scores(kept), lambda: kept)
@@ -97,22 +98,22 @@ class Trial:
 
     def _of_loss(self, step: Step, statistics: Statistics, old: Measured, first: Array) -> Measured:
         """The `first` ratio counts as 1."""
-        assert self.source.loss is not None and self.source.plan is not None
+        assert self.source.plan is not None
         model, axis_name = self.source.plan.model, self.source.axis_name
         before, grads = self.at.feedback, self.at.grads
         fall = abs(replicated(self._predicted)(statistics, grads, step.stacked))
         steps = self.stacks.by_parameter(step.stacked, grads)
         steps = start.scaled(first, 1, self.roles.linear, self.at.weights, steps)
-        loss, after = losses = self.source.loss(steps).astype(fall.dtype)
-        sizes = variances.sizes(model, self.roles.variances, steps, losses, axis_name)
-        size = sizes.others + sizes.chi_square
-        scale = self.rule.loss_scale(sizes.others, self.roles, even_odds(model, axis_name))
+        found = sizes(model, self.roles.variances, steps, axis_name)
+        loss, after = found.losses.astype(fall.dtype)
+        size = (found.plain + found.chi_square).astype(fall.dtype)
+        scale = self.rule.loss_scale(found.plain, self.roles, even_odds(model, axis_name))
         ratio = jnp.where(first, fall, loss - after) / fall
-        new = self._taken_in(old, size, scale + sizes.unit, ratio, step.good)
+        new = self._taken_in(old, size, scale + found.unit, ratio, step.good)
         if not self.rule.guards:
             return new
-        excess = jnp.where(first, start.excess(*sizes.compared), 0).astype(old.excess.dtype)
-        refused = step.good & ~first & before.refuses(loss, after)
+        excess = jnp.where(first, start.excess(*found.compared), 0).astype(old.excess.dtype)
+        refused = step.good & ~first & before.refuses(size, after - loss)
         feedback = keep_unless(refused, before.halved(), new.feedback)
         feedback = keep_unless(excess > 0, before, feedback)
         grown = (before.first_loss > 0) & (feedback.first_loss > DECADE * before.first_loss)

@@ -1,0 +1,122 @@
+"""Evaluates a batch's loss before and after a step, and its *size*, which scales the bounds.
+
+A constant changes no gradient, so it must change no step. The size is therefore the sum of the
+terms in their usual forms, which are zero at best: for counts the deviance, and for a normal
+`χ² = Σ w r² e⁻ᵛ / 2`. Where a term is of no known kind, it is the loss's own magnitude.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcurv._core import linalg, replicas
+from jaxcurv._tracing.channels_last import channels_last
+from jaxcurv._tracing.families import GAUSSIAN, POISSON
+from jaxcurv._tracing.marks import Loss
+from jaxcurv._tracing.model import Model
+from jaxcurv.optim.kfac.stacks import Named
+
+# A learned variance keeps `χ²` at half of its weights' sum, however much is left to gain. So it
+# counts as this many times that sum at the start, and as no less later.
+NATS = 3
+
+
+class Sizes(NamedTuple):
+    """What is known of a step on its batch, averaged over the replicas.
+
+    Attributes:
+        losses: Those before and after the step.
+        compared: Their sizes, or the losses themselves if a learned variance differs by example.
+        plain: The size before the step of the terms with no learned variance.
+        chi_square: That of those with one, at least `unit`.
+        unit: What those count for at the start.
+    """
+
+    losses: Array
+    compared: Array
+    plain: Array
+    chi_square: Any = 0
+    unit: Any = 0
+
+
+def sizes(model: Model, learned: tuple[int, ...], step: Named, axes: replicas.AxisName) -> Sizes:
+    """Those around `step`, from a loop that compiles one pass. Marks `learned` have a variance."""
+    old, weights = model.param_values, model.weights(axes)
+    new = old | {k: (old[k] + x).astype(old[k].dtype) for k, x in step.items()}
+
+    @channels_last
+    def sums(params: Named) -> Named:
+        loss, outputs, targets = model.evaluated(params)
+        found = {"loss": loss} | _normal(learned, outputs, weights)
+        if _is_known(model):
+            targets = model.with_labels(targets, axes)
+            parts = zip(model.marks, weights, outputs, targets, strict=True)
+            each = [_sum(w, _excess(x.loss, z, *y)) for x, w, z, y in parts]
+            marks = sum(abs(x) for i, x in enumerate(each) if i not in learned)
+            found["plain"] = marks + _penalty(model, params)
+        return found
+
+    found = lax.scan(lambda x, _: (new, sums(x)), old, length=2)[1]
+    dtype = linalg.statistics_dtype(found["loss"].dtype)
+    x = lax.stop_gradient(replicas.pmean(jax.tree.map(lambda x: x.astype(dtype), found), axes))
+    losses = x["loss"]
+    if not learned:
+        plain = x.get("plain", abs(losses))
+        return Sizes(losses, x.get("plain", losses), plain[0])
+    # The rest is a difference, of which `χ²` may leave only rounding error.
+    rounding = jnp.finfo(found["loss"].dtype).eps ** 0.5 * abs(x["normal"])
+    plain = x.get("plain", (abs(losses - x["normal"]) - rounding).clip(0))
+    chi_square, unit = x["chi_square"][0], NATS * abs(x["weight"][0])
+    # Held at a variance that all examples share, the loss is one of squares.
+    held = plain + chi_square * linalg.ratio(x["squares"], x["squares"][0])
+    compared = jnp.where(x["uneven"][0] == 0, held, losses)
+    return Sizes(losses, compared, plain[0], jnp.maximum(chi_square, unit), unit)
+
+
+def _is_known(model: Model) -> bool:
+    """Whether each term is a penalty, or a mark with a usual form."""
+    known = [x.term for x in model.marks if x.loss.value]
+    return all(x.penalty or x in known for x in model.terms) and len(known) == len(model.marks)
+
+
+def _sum(weights: Array, values: Array) -> Array:
+    return jnp.sum(weights * values, where=weights != 0)
+
+
+def _excess(loss: Loss, outputs: Array, *targets: Array) -> Array:
+    """A `loss` in its usual form."""
+    z = outputs.astype(linalg.statistics_dtype(outputs.dtype))
+    if loss is GAUSSIAN:
+        return z[..., 0] ** 2 * jnp.exp(-z[..., 1]) / 2
+    assert loss.value is not None
+    if loss is not POISSON:
+        return loss.value(z, *targets)
+    counts, exposure = targets
+    off = z + jnp.log(linalg.ratio(exposure, counts))
+    deviance = (counts * (jnp.expm1(off) - off))[..., 0]
+    return jnp.where(jnp.isfinite(off[..., 0]), deviance, loss.value(z, *targets))
+
+
+def _penalty(model: Model, params: Named) -> Any:
+    """That of the penalties that are no marks."""
+    terms = [x for x in model.terms if all(x is not mark.term for mark in model.marks)]
+    return abs(model.alone(terms)(params) - model.alone([])(params)) if terms else 0
+
+
+def _normal(learned: tuple[int, ...], outputs: list[Array], weights: list[Array]) -> Named:
+    """Weighted sums over the marks with a `learned` variance."""
+    assert GAUSSIAN.value is not None
+    found: dict[str, Any] = {}
+    for i in learned:
+        z, w = outputs[i].astype(linalg.statistics_dtype(outputs[i].dtype)), weights[i]
+        parts = {
+            "normal": GAUSSIAN.value(z),
+            "chi_square": _excess(GAUSSIAN, z),
+            "squares": z[..., 0] ** 2,
+            "uneven": z[..., 1] != z[..., 1].max(where=w != 0, initial=-jnp.inf),
+            "weight": jnp.ones_like(w),
+        }
+        found = {k: found.get(k, 0) + _sum(w, x) for k, x in parts.items()}
+    return found
