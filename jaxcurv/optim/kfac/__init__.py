@@ -102,7 +102,8 @@ def scale_by_kfac(
             factors, as they do in `fisher_estimator`, or else fall back.
         fallback: As in `fisher_estimator`, but the default is "kronecker".
         mode: This and the other arguments are those of `fisher_estimator`; `None` stands for
-            its default.
+            its default. With no `damping`, "gradients" gives way to "curvature_prop" where every
+            loss has it, since that has the same mean and less noise.
 
     >>> import jax, jax.numpy as jnp, jaxcurv
     >>> def loss_fn(w, x):
