@@ -72,13 +72,13 @@ class ChosenRate(steps.StepRule):
         return jnp.minimum(steady * feedback.remaining, 1) ** roles.saturating
 
     def far_off(self, roles: Roles, feedback: Feedback) -> Array | bool:
-        """They are while a learned variance is far too small. Other losses rise so by chance."""
+        """True while a learned variance is far too small. Other losses rise tenfold by chance."""
         return bool(roles.variances) and feedback.risen
 
     def remembered(self, roles: Roles, proposal: Proposal) -> Array:
-        """An outlier's is cut to where Newton's step would promise a hundred times the loss.
+        """Clips an outlier's gradient to one whose Newton step promises a hundred times the loss.
 
-        The bounds give every step the same length, so it would steer them until it had decayed.
+        The bounds fix each step's length, so a larger one would steer them until it had decayed.
         """
         promised = proposal.newton**2 * proposal.quadratic.sum()
         share = jnp.sqrt(linalg.ratio(DECADE**2 * proposal.feedback.scale, promised))
