@@ -30,8 +30,8 @@ def excess(each, unit, batch, hidden=(), shared=False):
     deviations = 0.1 * unit * np.exp(spreads / 6 * (not shared))
     noise = rng.normal(size=means.shape)
     y = unit * means / 2 + deviations * noise
-    sizes = zip((8, *hidden), (*hidden, 2 if shared else 4), strict=True)
-    layers = [(rng.normal(size=(m, n)) / m**0.5, np.zeros(n)) for m, n in sizes]
+    shapes = zip((8, *hidden), (*hidden, 2 if shared else 4), strict=True)
+    layers = [(rng.normal(size=(m, n)) / m**0.5, np.zeros(n)) for m, n in shapes]
     params, x, y = jax.tree.map(np.float32, ((layers, np.zeros(2) if shared else None), x, y))
 
     def loss(params, x, y):

@@ -8,7 +8,7 @@ from jaxcurv._core import replicas
 from jaxcurv._layers.plan import Plan
 from jaxcurv._tracing import axes, views
 from jaxcurv._tracing.families import GAUSSIAN
-from jaxcurv._tracing.graph import CONTROL_FLOW, Node, before, downstream, lengths, needed, walk
+from jaxcurv._tracing.graph import CONTROL_FLOW, Node, Op, before, downstream, lengths, needed, walk
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac import saturation, variances
 
@@ -54,7 +54,8 @@ class Roles:
         )
         ops = [mark.op for mark in plan.model.marks]
         terms = sum(math.prod(lengths(op.scans)) * op.outputs[0].size for op in ops)
-        linear = _linear(plan.model)
+        cancelling = variances.cancelling(plan.model)
+        linear = _linear(plan.model, cancelling)
         return cls(
             tables=frozenset(tables),
             linear=linear,
@@ -62,7 +63,7 @@ class Roles:
             scored=any(mark.loss.scored for mark in plan.model.marks),
             saturating=saturation.share(plan.model, weighed, axis_name),
             penalised=any(term.penalty for term in plan.model.terms),
-            separate=_separate(plan.model, linear),
+            separate=_separate(plan.model, linear, cancelling),
         )
 
 
@@ -72,7 +73,7 @@ def _origin(node: Node) -> Node:
     return _origin(node.links[0]) if len(node.links) == 1 else node
 
 
-def _linear(model: Model) -> frozenset[str]:
+def _linear(model: Model, cancelling: set[Op]) -> frozenset[str]:
     """Walks back from the marked outputs. Whatever feeds any other operation is not linear."""
     params = set(model.params.values())
 
@@ -81,7 +82,6 @@ def _linear(model: Model) -> frozenset[str]:
 
     pending, reached = [mark.emit.inputs[0] for mark in model.marks], set()
     others: list[Node] = []
-    cancelling = variances.cancelling(model)
     while pending:
         node = pending.pop()
         if node in reached:
@@ -108,14 +108,13 @@ def _linear(model: Model) -> frozenset[str]:
     return frozenset(name for name, node in model.params.items() if node in linear)
 
 
-def _separate(model: Model, linear: frozenset[str]) -> frozenset[str]:
+def _separate(model: Model, linear: frozenset[str], cancelling: set[Op]) -> frozenset[str]:
     """The `linear` weights with one product, of whose outputs no loss depends on more than one."""
     outputs = [mark.emit.inputs[0] for mark in model.marks]
     # A normal's mean and log variance share a loss, but have no curvature between them.
     joint = {x.emit.inputs[0] for x in model.marks if x.loss is not GAUSSIAN}
     live, passing = needed(outputs), {*_REARRANGING, *_PICKING, *_JOINING, *CONTROL_FLOW}
     ops = [op for op in walk(model.program.ops) if op in live]
-    cancelling = variances.cancelling(model)
 
     def is_separate(weight: Node) -> bool:
         fed, products = downstream(ops, [weight]), 0

@@ -16,6 +16,7 @@ from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv._tracing.families import GAUSSIAN, POISSON
 from jaxcurv._tracing.marks import Loss
 from jaxcurv._tracing.model import Model
+from jaxcurv._tracing.terms import Term
 from jaxcurv.optim.kfac.stacks import Named
 
 # A learned variance keeps `χ²` at half of its weights' sum, however much is left to gain. So it
@@ -52,9 +53,11 @@ def sizes(model: Model, learned: tuple[int, ...], step: Named, axes: replicas.Ax
         found = {"loss": loss} | _normal(learned, outputs, weights)
         if _is_known(model):
             targets = model.with_labels(targets, axes)
-            parts = zip(model.marks, weights, outputs, targets, strict=True)
-            each = [_sum(w, _excess(x.loss, z, *y)) for x, w, z, y in parts]
-            marks = sum(abs(x) for i, x in enumerate(each) if i not in learned)
+            marks = sum(
+                abs(_sum(weights[i], _excess(mark.loss, outputs[i], *targets[i])))
+                for i, mark in enumerate(model.marks)
+                if i not in learned
+            )
             found["plain"] = marks + _penalty(model, params)
         return found
 
@@ -77,8 +80,13 @@ def sizes(model: Model, learned: tuple[int, ...], step: Named, axes: replicas.Ax
 
 def _is_known(model: Model) -> bool:
     """Whether each term is a penalty, or a mark with a usual form."""
-    known = [x.term for x in model.marks if x.loss.value]
-    return all(x.penalty or x in known for x in model.terms) and len(known) == len(model.marks)
+    return all(x.loss.value for x in model.marks) and all(x.penalty for x in _unmarked(model))
+
+
+def _unmarked(model: Model) -> list[Term]:
+    """The terms that give no curvature."""
+    marked = [mark.term for mark in model.marks]
+    return [x for x in model.terms if x not in marked]
 
 
 def _sum(weights: Array, values: Array) -> Array:
@@ -101,7 +109,7 @@ def _excess(loss: Loss, outputs: Array, *targets: Array) -> Array:
 
 def _penalty(model: Model, params: Named) -> Any:
     """That of the penalties that are no marks."""
-    terms = [x for x in model.terms if all(x is not mark.term for mark in model.marks)]
+    terms = _unmarked(model)
     return abs(model.alone(terms)(params) - model.alone([])(params)) if terms else 0
 
 

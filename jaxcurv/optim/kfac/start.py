@@ -4,6 +4,7 @@ Random weights on unscaled features, or beside tiny targets, give outputs that a
 powers of ten. Steps within a trust region come down from there slowly: a logit's or Huber's loss
 has no curvature so far out, and a log rate's changes by `e` for each unit. But the outputs are
 affine in those weights and the loss is convex in the outputs, so smaller weights are better.
+A learned variance's loss is convex only in each output alone, and is scaled down all the same.
 """
 
 from collections.abc import Collection

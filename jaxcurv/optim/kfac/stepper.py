@@ -155,12 +155,14 @@ class Stepper:
         zeros = {k: jnp.zeros(linear[k].shape, x.dtype) for k, x in direction.items()}
         now, change, diagonal = dict(zeros), dict(zeros), dict(zeros)
         for k in (k for k in direction if linear[k].any()):
-            # Separate outputs may be in different units, which their damped curvatures tell.
-            own = linalg.ratio(1, linalg.diagonal(inverses[k]["g"]))
-            own = linalg.ratio(own, own.mean(1, keepdims=True), 1.0)
-            shares = jnp.where(separate[k], own, 1)[:, None] if separate[k].any() else 1
-            now[k] = shares * squared_outputs(factors[k].a, current[k])
-            change[k] = shares * squared_output_change(direction[k], u[k], inverses[k]["g"])
+            now[k] = squared_outputs(factors[k].a, current[k])
+            change[k] = squared_output_change(direction[k], u[k], inverses[k]["g"])
+            if separate[k].any():
+                # Separate outputs may be in different units, which their damped curvatures tell.
+                own = linalg.ratio(1, linalg.diagonal(inverses[k]["g"]))
+                own = linalg.ratio(own, own.mean(1, keepdims=True), 1.0)
+                shares = jnp.where(separate[k], own, 1)[:, None]
+                now[k], change[k] = shares * now[k], shares * change[k]
             diagonal[k] = linalg.diagonal(factors[k].g) / direction[k].shape[2]
         return Outputs(*(jnp.sqrt(abs(stacks.sums(x))) for x in (now, change, diagonal)))
 
