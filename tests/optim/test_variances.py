@@ -68,6 +68,25 @@ def test_a_network_fits_them_nearly_as_well_as_in_standard_units(unit, shared):
     assert excess(marked, unit, 32, (16, 16), shared) < standard + 0.3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [32, 512])
+def test_a_deviation_behind_a_softplus_does_not_keep_the_mean_from_large_targets(batch):
+    rng = np.random.default_rng(0)
+    x, noise = rng.normal(size=(512, 8)), 1e4 * rng.normal(size=(512, 2))
+    y = 1e5 * (x @ rng.normal(size=(8, 2)) / 2 + 2) + noise
+    params = [(rng.normal(size=(8, 2)) / 3, np.zeros(2)) for _ in range(2)]
+    params, x, y = jax.tree.map(np.float32, (params, x, y))
+
+    def loss(params, x, y):
+        mean, s = (x @ w + b[None] for w, b in params)
+        return -norm.logpdf(y, mean, jax.nn.softplus(s) + 1e-8).mean()
+
+    batches = tuple(np.resize(z, (1000, batch, z.shape[1])) for z in (x, y))
+    tx = jaxcurv.kfac(loss, (x[:batch], y[:batch]))
+    (params, _), _ = jax.lax.scan(stepper(tx, loss), (params, tx.init(params)), batches)
+    assert loss(params, x, y) < 0.05 - norm.logpdf(noise, 0, 1e4).mean()
+
+
 PARAMS = {"w": jnp.full((3, 2), 0.5), "s": jnp.full(2, -1.0)}
 X = np.random.default_rng(0).normal(size=(6, 3)).astype(np.float32)
 
