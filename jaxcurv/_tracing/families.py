@@ -11,6 +11,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcurv._core import linalg
 from jaxcurv._tracing.marks import Loss, Noise, Root
 
 Axis = int | tuple[int, ...]
@@ -123,7 +124,13 @@ def _quadratic(name: str, precision: float) -> Loss:
 SQUARED_ERROR, L2 = _quadratic("squared_error", 2.0), _quadratic("l2_loss", 1.0)
 
 
-def _by_hessian(name: str, value: Callable, gradient: Callable, hessian: Callable) -> Loss:
+def _by_hessian(
+    name: str,
+    value: Callable,
+    gradient: Callable,
+    hessian: Callable,
+    excess: Callable | None = None,
+) -> Loss:
     """A loss of one output. It draws normal gradients, whose variance is its Hessian."""
 
     def root(*operands: Array) -> Root:
@@ -133,14 +140,28 @@ def _by_hessian(name: str, value: Callable, gradient: Callable, hessian: Callabl
     def sample(noise: Noise, outputs: Array, *targets: Array) -> Array:
         return root(outputs, *targets)(noise.draw(_normal, outputs))
 
-    return Loss(name, gradient, sample, root, root, value=lambda *x: value(*x)[..., 0])
+    return Loss(
+        name, gradient, sample, root, root, value=lambda *x: value(*x)[..., 0], excess=excess
+    )
+
+
+def _poisson_value(z: Array, counts: Array, exposure: Array) -> Array:
+    return exposure * jnp.exp(z) - jnp.where(counts == 0, 0, counts * z)
+
+
+def _poisson_excess(z: Array, counts: Array, exposure: Array) -> Array:
+    """Half the deviance, in a form that does not cancel where the counts are large."""
+    off = z + jnp.log(linalg.ratio(exposure, counts))
+    deviance = counts * (jnp.expm1(off) - off)
+    return jnp.where(jnp.isfinite(off), deviance, _poisson_value(z, counts, exposure))[..., 0]
 
 
 POISSON = _by_hessian(
     "poisson",
-    lambda z, counts, exposure: exposure * jnp.exp(z) - jnp.where(counts == 0, 0, counts * z),
+    _poisson_value,
     lambda z, counts, exposure: exposure * jnp.exp(z) - counts,
     lambda z, counts, exposure: exposure * jnp.exp(z),
+    _poisson_excess,
 )
 
 
@@ -170,6 +191,11 @@ def _gaussian_root(outputs: Array) -> Root:
     return lambda z: jnp.stack([z[..., 0] * inverse_deviation, z[..., 1] * math.sqrt(0.5)], -1)
 
 
+def _gaussian_excess(outputs: Array) -> Array:
+    """Half of `χ²`."""
+    return outputs[..., 0] ** 2 * jnp.exp(-outputs[..., 1]) / 2
+
+
 def _gaussian_value(outputs: Array) -> Array:
     residual, log_variance = outputs[..., 0], outputs[..., 1]
     return (residual**2 * jnp.exp(-log_variance) + log_variance + math.log(2 * math.pi)) / 2
@@ -183,6 +209,7 @@ GAUSSIAN = Loss(
     _gaussian_root,
     link="identity",
     value=_gaussian_value,
+    excess=_gaussian_excess,
 )
 
 

@@ -74,6 +74,7 @@ class Loss:
         variance: That of the normal of which it is the negative log-likelihood, if it is.
         residual: Gives the `z` with `S z = ∂(total)/∂outputs / w`, where that is well scaled.
         value: ℓ itself, for the kinds that are recognised without a mark.
+        excess: ℓ in its usual form, which is zero at best, where `value` is not.
     """
 
     name: str
@@ -87,6 +88,7 @@ class Loss:
     variance: float | None = None
     residual: Callable[..., Array] | None = None
     value: Callable[..., Array] | None = None
+    excess: Callable[..., Array] | None = None
 
     @property
     def saturates(self) -> bool:

@@ -355,7 +355,7 @@ def test_even_odds_are_the_cross_entropies_at_outputs_of_zero():
 
     for loss_fn in softmax, both:
         model = Options(loss_fn).plan(np.ones((4, 5), "f"), ()).model
-        assert_close(even_odds(model, None), loss_fn(jnp.zeros((4, 5))), 1e-6)
+        assert_close(even_odds(model.marks, model.weights()), loss_fn(jnp.zeros((4, 5))), 1e-6)
 
 
 def test_a_first_loss_counts_as_even_odds_at_most_as_far_as_it_saturates(x64):

@@ -20,7 +20,7 @@ from jaxcurv._estimation.passes import outline
 from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import shown
 from jaxcurv.optim import inputs
-from jaxcurv.optim.kfac import small_inputs, sources, start, variances
+from jaxcurv.optim.kfac import small_inputs, sources, start
 from jaxcurv.optim.kfac.curvature import Curvature, Occasion, Refresher
 from jaxcurv.optim.kfac.feedback import FIRST_GAIN, Feedback, first_gain
 from jaxcurv.optim.kfac.momentum import Momentum
@@ -197,8 +197,7 @@ class Descent:
         inputs.check_state(old.momentum, grads)
         inputs.check_state(old.curvature.statistics, source.outline)
         plan = source.plan or self.scaling.plan(params, grads)
-        roles = Roles.of(plan, source.plan is not None, self.scaling.options.axis_name)
-        roles = dataclasses.replace(roles, variances=variances.learned(plan.model, grads))
+        roles = Roles.of(plan, grads, source.plan is not None, self.scaling.options.axis_name)
         if not self.scaling.options.for_steps:
             roles = dataclasses.replace(roles, separate=frozenset())
         refresher, stepper = self.scaling.refresher, self._stepper(source, roles, params, grads)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from typing import Any
 
 from jaxcurv._core import replicas
@@ -45,8 +46,17 @@ class Roles:
     variances: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, plan: Plan, weighed: bool = False, axis_name: replicas.AxisName = None) -> "Roles":
-        """Unless the losses are `weighed` on the plan's batch, each mark counts alike."""
+    def of(
+        cls,
+        plan: Plan,
+        trained: Collection[str] = (),
+        weighed: bool = False,
+        axis_name: replicas.AxisName = None,
+    ) -> "Roles":
+        """Unless the losses are `weighed` on the plan's batch, each mark counts alike.
+
+        A variance is learned if it depends on a `trained` parameter.
+        """
         tables = (
             place.weight.name
             for place, terms in plan.kronecker.items()
@@ -64,6 +74,7 @@ class Roles:
             saturating=saturation.share(plan.model, weighed, axis_name),
             penalised=any(term.penalty for term in plan.model.terms),
             separate=_separate(plan.model, linear, cancelling),
+            variances=variances.learned(plan.model, trained),
         )
 
 

@@ -1,6 +1,7 @@
 """How far a loss *saturates*: its curvature vanishes as it falls, as a cross-entropy's does."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -26,11 +27,11 @@ def share(model: Model, weighed: bool, axis_name: replicas.AxisName) -> Any:
     return linalg.ratio(jnp.sum(sums * jnp.array(each)), sums.sum())
 
 
-def even_odds(model: Model, axis_name: replicas.AxisName) -> Array:
+def even_odds(marks: Sequence[Mark], weights: Sequence[Array]) -> Array:
     """`Σ w log(classes)`: what cross-entropies would be at outputs of zero."""
-    classes = (x.emit.inputs[0].size / max(x.op.outputs[0].size, 1) for x in model.marks)
-    pairs = zip(classes, model.weights(axis_name), strict=True)
-    return replicas.pmean(sum(math.log(max(n, 2)) * abs(w).sum() for n, w in pairs), axis_name)
+    classes = (x.emit.inputs[0].size / max(x.op.outputs[0].size, 1) for x in marks)
+    pairs = zip(classes, weights, strict=True)
+    return sum((math.log(max(n, 2)) * abs(w).sum() for n, w in pairs), jnp.zeros(()))
 
 
 def _saturates(mark: Mark) -> bool:

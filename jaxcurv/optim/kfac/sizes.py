@@ -13,15 +13,13 @@ from jax import Array, lax
 
 from jaxcurv._core import linalg, replicas
 from jaxcurv._tracing.channels_last import channels_last
-from jaxcurv._tracing.families import GAUSSIAN, POISSON
+from jaxcurv._tracing.families import GAUSSIAN
 from jaxcurv._tracing.marks import Loss
 from jaxcurv._tracing.model import Model
 from jaxcurv._tracing.terms import Term
+from jaxcurv.optim.kfac.damping import DECADE
+from jaxcurv.optim.kfac.saturation import even_odds
 from jaxcurv.optim.kfac.stacks import Named
-
-# A learned variance keeps `χ²` at half of its weights' sum, however much is left to gain. So it
-# counts as this many times that sum at the start, and as no less later.
-NATS = 3
 
 
 class Sizes(NamedTuple):
@@ -30,13 +28,16 @@ class Sizes(NamedTuple):
     Attributes:
         losses: Those before and after the step.
         compared: Their sizes, or the losses themselves if a learned variance differs by example.
+        even_odds: `saturation.even_odds`.
         plain: The size before the step of the terms with no learned variance.
         chi_square: That of those with one, at least `unit`.
-        unit: What those count for at the start.
+        unit: What those count for at the start: ten times their weights' sum. A learned variance
+            keeps `χ²` at half of that sum, however much is left to gain.
     """
 
     losses: Array
     compared: Array
+    even_odds: Array
     plain: Array
     chi_square: Any = 0
     unit: Any = 0
@@ -64,18 +65,18 @@ def sizes(model: Model, learned: tuple[int, ...], step: Named, axes: replicas.Ax
     found = lax.scan(lambda x, _: (new, sums(x)), old, length=2)[1]
     dtype = linalg.statistics_dtype(found["loss"].dtype)
     x = lax.stop_gradient(replicas.pmean(jax.tree.map(lambda x: x.astype(dtype), found), axes))
-    losses = x["loss"]
+    losses, odds = x["loss"], replicas.pmean(even_odds(model.marks, weights), axes)
     if not learned:
         plain = x.get("plain", abs(losses))
-        return Sizes(losses, x.get("plain", losses), plain[0])
+        return Sizes(losses, x.get("plain", losses), odds, plain[0])
     # The rest is a difference, of which `χ²` may leave only rounding error.
     rounding = jnp.finfo(found["loss"].dtype).eps ** 0.5 * abs(x["normal"])
     plain = x.get("plain", (abs(losses - x["normal"]) - rounding).clip(0))
-    chi_square, unit = x["chi_square"][0], NATS * abs(x["weight"][0])
+    chi_square, unit = x["chi_square"][0], DECADE * abs(x["weight"][0])
     # Held at a variance that all examples share, the loss is one of squares.
     held = plain + chi_square * linalg.ratio(x["squares"], x["squares"][0])
     compared = jnp.where(x["uneven"][0] == 0, held, losses)
-    return Sizes(losses, compared, plain[0], jnp.maximum(chi_square, unit), unit)
+    return Sizes(losses, compared, odds, plain[0], jnp.maximum(chi_square, unit), unit)
 
 
 def _is_known(model: Model) -> bool:
@@ -95,16 +96,9 @@ def _sum(weights: Array, values: Array) -> Array:
 
 def _excess(loss: Loss, outputs: Array, *targets: Array) -> Array:
     """A `loss` in its usual form."""
-    z = outputs.astype(linalg.statistics_dtype(outputs.dtype))
-    if loss is GAUSSIAN:
-        return z[..., 0] ** 2 * jnp.exp(-z[..., 1]) / 2
-    assert loss.value is not None
-    if loss is not POISSON:
-        return loss.value(z, *targets)
-    counts, exposure = targets
-    off = z + jnp.log(linalg.ratio(exposure, counts))
-    deviance = (counts * (jnp.expm1(off) - off))[..., 0]
-    return jnp.where(jnp.isfinite(off[..., 0]), deviance, loss.value(z, *targets))
+    form = loss.excess or loss.value
+    assert form is not None
+    return form(outputs.astype(linalg.statistics_dtype(outputs.dtype)), *targets)
 
 
 def _penalty(model: Model, params: Named) -> Any:

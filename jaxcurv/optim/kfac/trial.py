@@ -17,7 +17,6 @@ from jaxcurv.optim.kfac.curvature import Curvature
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import Feedback
 from jaxcurv.optim.kfac.roles import Roles
-from jaxcurv.optim.kfac.saturation import even_odds
 from jaxcurv.optim.kfac.sizes import sizes
 from jaxcurv.optim.kfac.sources import Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
@@ -107,7 +106,7 @@ class Trial:
         found = sizes(model, self.roles.variances, steps, axis_name)
         loss, after = found.losses.astype(fall.dtype)
         size = (found.plain + found.chi_square).astype(fall.dtype)
-        scale = self.rule.loss_scale(found.plain, self.roles, even_odds(model, axis_name))
+        scale = self.rule.loss_scale(found.plain, self.roles, found.even_odds)
         ratio = jnp.where(first, fall, loss - after) / fall
         new = self._taken_in(old, size, scale + found.unit, ratio, step.good)
         if not self.rule.guards:
