@@ -195,6 +195,11 @@ HEADS = {
     "stacked": lambda w, x: jnp.stack(jnp.unstack(x @ w, axis=1)[::-1], 1) ** 2,
     "padded": lambda w, x: jnp.pad(x @ w, 1) ** 2,
     "picked": lambda w, x: jnp.take_along_axis(x @ w, x.argmax(1, keepdims=True), 1) ** 2,
+    "behind a ReLU": lambda w, x: (jax.nn.relu(x @ w) - x[:, :1]) ** 2,
+    "behind a softplus": lambda w, x: (x[:, :1] - 5 * jax.nn.softplus(x @ w).T.T - 1e-3) ** 2,
+    "behind its formula": lambda w, x: losses.l2_loss(jnp.log1p(jnp.exp(x @ w)) - x[:, :1]),
+    "behind an ELU": lambda w, x: optax.huber_loss(jax.nn.elu(x @ w) + 1),
+    "clipped in a scan": lambda w, x: _scanned(lambda x: jnp.clip(x @ w, 0), x) ** 2,
     "in a scan": lambda w, x: _scanned(lambda x: x @ w, x) ** 2,
     "with its loss in a scan": lambda w, x: _scanned(lambda x: losses.l2_loss(x @ w), x),
 }
@@ -205,6 +210,24 @@ def test_an_output_layer_is_found_however_its_outputs_reach_the_loss(name):
     options = Options(lambda w, x: HEADS[name](w, x).mean())
     roles = Roles.of(options.plan(jnp.ones((3, 4)), (jnp.ones((7, 3)),)))
     assert roles.linear == roles.separate == {"params"}
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        jnp.exp,
+        jnp.tanh,
+        jnp.abs,
+        jax.nn.sigmoid,
+        jax.nn.relu6,
+        lambda z: jax.nn.relu(z).sum(1),
+        lambda z: jax.nn.relu(z) @ jnp.ones((4, 2)),
+        lambda z: jax.nn.relu(z) * jnp.sin(z),
+    ],
+)
+def test_a_layer_behind_any_other_link_is_no_output_layer(link):
+    options = Options(lambda w, x: losses.l2_loss(link(x @ w)).mean())
+    assert not Roles.of(options.plan(jnp.ones((3, 4)), (jnp.ones((7, 3)),))).linear
 
 
 def test_a_recurrent_weight_is_no_output_layer():

@@ -40,22 +40,6 @@ def unexplained(each, units, batch, hidden=(), **options):
     return np.mean((model(params, x) - y) ** 2, 0) / np.mean(y**2, 0)
 
 
-@pytest.mark.slow_after(1)
-@pytest.mark.parametrize(("link", "unit"), [(jax.nn.softplus, 1e6), (jax.nn.elu, 1e1)])
-def test_weights_behind_a_link_grow_as_far_as_positive_targets_need(link, unit):
-    rng = np.random.default_rng(0)
-    x, noise = rng.normal(size=(1000, 4, 8)), 0.2 * rng.normal(size=(1000, 4, 2))
-    y = unit * (np.maximum(x @ rng.normal(size=(8, 2)) / 3 + 2, 0) + noise)
-    params, x, y = jax.tree.map(np.float32, ((rng.normal(size=(8, 2)) / 3, np.zeros(2)), x, y))
-
-    def loss(params, x, y):
-        return jnp.mean((link(x @ params[0] + params[1][None]) - y) ** 2)
-
-    tx = jaxcurv.kfac(loss, (x[0], y[0]))
-    _, losses = jax.lax.scan(stepper(tx, loss), (params, tx.init(params)), (x, y))
-    assert losses[-100:].mean() < 1.5 * unit**2 * np.mean(noise[-100:] ** 2)
-
-
 def _cauchy(key, z):
     return z + jnp.arcsinh(jax.random.cauchy(key, z.shape, z.dtype))
 

@@ -1,7 +1,7 @@
-"""Tells softplus and Huber's loss by their values, since each has too many spellings to list.
+"""Tells softplus, Huber's loss and rectifiers by their values, since each has many spellings.
 
 A node that is computed from one array, entry by entry and with no data, is a function of one
-number. It is evaluated here at some points, and compared with the two.
+number. It is evaluated here at some points, and compared with them.
 """
 
 from collections.abc import Callable, Iterator
@@ -37,6 +37,7 @@ _SOFTPLUS = np.stack([np.logaddexp(_LOGITS, 0), _LOGITS, abs(_LOGITS), np.ones(2
 _FIT = np.linalg.pinv(_SOFTPLUS)
 # A guard of up to 1e-6 on a probability stays within this at those logits.
 _GUARD = 2e-3
+_TAILS = np.array([-60.0, -30, 20, 40, 60])
 _RESIDUALS = np.outer([1, -1], np.geomspace(1e-12, 1e12, 97))
 
 
@@ -108,4 +109,14 @@ def huber(node: Node, moving: set[Node]) -> tuple[Node, float, float] | None:
         fits = np.allclose(found, a * inner * (size - inner / 2), rtol=1e-4, atol=0)
         if fits and 1e-9 < delta < 1e9:
             return base, float(f"{delta:.6g}"), float(f"{a:.6g}")
+    return None
+
+
+def rectifier(node: Node, moving: set[Node]) -> Node | None:
+    """`z` if `node` rises along a line for large `z`, and under half as steeply for small."""
+    for base in _bases(node, moving, set(_FUNCTIONS)):
+        if (found := _values(node, base, _TAILS)) is not None:
+            low, _, high, highest = np.diff(found) / np.diff(_TAILS)
+            if abs(highest - high) < 1e-3 * high and -1e-3 * high < low < high / 2:
+                return base
     return None

@@ -141,10 +141,11 @@ def _toward_biases(stacks: Stacks, on_inputs: Named, evidence: Evidence, trace: 
     Its weights would take it with the noise of a few rows' inputs. Nothing corrects that while the
     gradient is far larger than the curvature accounts for, `‖g‖² ≫ loss · tr F`, as on counts far
     above the predicted rate. Then the weights are damped more, or unseen outputs would run ahead.
+    Behind a rectifier, the bias would take all outputs below the bend.
     """
     slope, part = evidence.slope, evidence.part
     far = linalg.ratio(slope * linalg.ratio(slope, trace), evidence.loss).clip(1, 1 / part)
-    heads = stacks.among(evidence.roles.linear) & stacks.is_biased
+    heads = stacks.among(evidence.roles.linear - evidence.roles.rectified) & stacks.is_biased
     found = dict(on_inputs)
     for k, own in stacks.split(heads).items():
         if own.any():

@@ -3,6 +3,7 @@
 The bounds shorten the step on a rare count or a large target. The gradients in between are small
 and steady, and would get far more of Newton's step. That fits the typical target and not the mean.
 So the output layer's rate is held where such a step left it, and may grow only slowly.
+Behind a rectifier it is not, since the outputs that are left too low would die.
 """
 
 from typing import NamedTuple
@@ -35,7 +36,7 @@ class Hold(NamedTuple):
 
 def applied(rates: Rates, hold: Hold, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
     """`rates`, shortened as a whole. The held rate grows by `e` in 5% of the steps so far."""
-    heads = stacks.among(roles.linear - roles.tables)
+    heads = stacks.among(roles.linear - roles.tables - roles.rectified)
     if not heads.any():
         return rates
     own, quiet = (x.min(where=heads, initial=jnp.inf) for x in (rates.blocks, hold.quiet))

@@ -7,6 +7,7 @@ affine in those weights and the loss is convex in the outputs, so smaller weight
 A learned variance's loss is convex only in each output alone, and is scaled down all the same.
 """
 
+import math
 from collections.abc import Collection
 
 import jax.numpy as jnp
@@ -25,14 +26,15 @@ def is_open(count: Array, feedback: Feedback) -> Array:
     return ((feedback.first_loss == 0) | feedback.risen) & (count < DECADE**2)
 
 
-def excess(loss: Array, at_zero: Array) -> Array:
+def excess(loss: Array, at_zero: Array, rectified: bool = False) -> Array:
     """The powers of ten by which `loss` exceeds that of zero weights, if over one, and else 0.
 
     A batch whose targets are all zero tells nothing. A loss that has overflowed exceeds any.
+    For `rectified` outputs twice the loss is enough, since steps from there overshoot the bend.
     """
     loss, at_zero = lax.stop_gradient((loss, at_zero))
     powers = jnp.log10(jnp.where(jnp.isnan(loss), jnp.inf, loss) / abs(at_zero))
-    return jnp.where((at_zero != 0) & (powers > 1), powers, 0)
+    return jnp.where((at_zero != 0) & (powers > math.log10(2 if rectified else DECADE)), powers, 0)
 
 
 def share(count: Array, excess: Array) -> Array:

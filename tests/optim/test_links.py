@@ -1,0 +1,62 @@
+"""On its defaults, `kfac` fits a model whose outputs pass through a link, in any units."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcurv
+from tests.optim.problems import stepper
+
+
+def errors(link, batch, cases, hidden=(), each=lambda z, y: (z - y) ** 2):
+    """The last losses over the noise's, for each `(features' unit, targets' unit, seed)`."""
+
+    def loss(params, x, y):
+        for w, b in params[:-1]:
+            x = jax.nn.relu(x @ w + b[None])
+        return each(link(x @ params[-1][0] + params[-1][1][None]), y).mean()
+
+    @jax.jit
+    def last(params, x, y):
+        tx = jaxcurv.kfac(loss, (x[0], y[0]))
+        return jax.lax.scan(stepper(tx, loss), (params, tx.init(params)), (x, y))[1][-100:].mean()
+
+    def one(features, targets, seed):
+        rng = np.random.default_rng(seed)
+        x, noise = rng.normal(size=(1000, batch, 8)), 0.2 * rng.normal(size=(1000, batch, 2))
+        mean = np.maximum(x @ rng.normal(size=(8, 2)) / 3 + 2, 0)
+        sizes = itertools.pairwise((8, *hidden, 2))
+        params = [(rng.normal(size=(m, n)) / m**0.5, np.zeros(n)) for m, n in sizes]
+        y = targets * (mean + noise)
+        found = last(*jax.tree.map(np.float32, (params, features * x, y)))
+        return found / each(targets * mean, y)[-100:].mean()
+
+    return np.array([one(*case) for case in cases])
+
+
+def test_a_linear_model_behind_a_relu_fits_features_and_targets_in_any_units():
+    units = (1, 1), (10, 1), (1e3, 1), (1, 1e-2), (1, 1e4)
+    assert errors(jax.nn.relu, 4, [(*x, seed) for x in units for seed in range(6)]).max() < 1.3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("link", [jax.nn.softplus, jax.nn.elu])
+def test_a_network_behind_a_rectifier_reaches_large_targets_one_example_at_a_time(link):
+    assert errors(link, 1, [(1, 1e3, 0), (1, 1e6, 1)], (16, 16)).max() < 3
+
+
+@pytest.mark.slow
+def test_a_squared_hinge_ends_alike_on_features_in_any_units():
+    def hinge(z, y):
+        return jax.nn.relu(1 - jnp.sign(y - 2) * z) ** 2
+
+    usual, *others = errors(lambda z: z, 32, [(x, 1, 0) for x in (1, 1e3, 1e6)], each=hinge)
+    np.testing.assert_allclose(others, usual, rtol=0.2)
+
+
+@pytest.mark.slow
+def test_weights_behind_another_link_grow_as_far_as_the_targets_need():
+    assert errors(lambda z: 1e8 * jnp.tanh(z / 1e8), 4, [(1, 1e1, 0), (1, 1e6, 0)]).max() < 1.5
