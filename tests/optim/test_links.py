@@ -5,6 +5,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxcurv
@@ -59,4 +60,21 @@ def test_a_squared_hinge_ends_alike_on_features_in_any_units():
 
 @pytest.mark.slow
 def test_weights_behind_another_link_grow_as_far_as_the_targets_need():
-    assert errors(lambda z: 1e8 * jnp.tanh(z / 1e8), 4, [(1, 1e1, 0), (1, 1e6, 0)]).max() < 1.5
+    assert errors(lambda z: z + jnp.sin(z) / 10, 4, [(1, 1e1, 0), (1, 1e6, 0)]).max() < 1.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("each", "link"),
+    [
+        (
+            lambda z, y: optax.softmax_cross_entropy(z, y == y.max(1, keepdims=True)),
+            jax.nn.log_softmax,
+        ),
+        (lambda z, y: jnp.exp(z) - y.clip(0) * z + 3, lambda z: z.clip(-20, 20)),
+    ],
+)
+def test_a_link_that_changes_no_optimum_changes_no_fit_on_unscaled_features(each, link):
+    cases = [(1e3, 1, 0), (1e4, 1, 1)]
+    plain, linked = (errors(f, 4, cases, (16, 16), each) for f in (lambda z: z, link))
+    np.testing.assert_allclose(linked, plain, rtol=0.25)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.scipy.stats import norm
 
 from jaxcurv import losses
 from jaxcurv._estimation.options import Options
@@ -199,7 +200,12 @@ HEADS = {
     "behind a softplus": lambda w, x: (x[:, :1] - 5 * jax.nn.softplus(x @ w).T.T - 1e-3) ** 2,
     "behind its formula": lambda w, x: losses.l2_loss(jnp.log1p(jnp.exp(x @ w)) - x[:, :1]),
     "behind an ELU": lambda w, x: optax.huber_loss(jax.nn.elu(x @ w) + 1),
-    "clipped in a scan": lambda w, x: _scanned(lambda x: jnp.clip(x @ w, 0), x) ** 2,
+    "behind a clip at zero, in a scan": lambda w, x: _scanned(lambda x: jnp.clip(x @ w, 0), x) ** 2,
+    "under a soft cap": lambda w, x: (30 * jnp.tanh(x @ w / 30)) ** 2,
+    "clipped far out": lambda w, x: jnp.exp(z := jnp.clip(x @ w, -20, 20)) - x[:, :1] * z,
+    "with a clipped log variance": lambda w, x: (
+        -norm.logpdf(x[:, :2], (z := x @ w)[:, :2], jnp.exp(z[:, 2:].clip(-9, 4)))
+    ),
     "in a scan": lambda w, x: _scanned(lambda x: x @ w, x) ** 2,
     "with its loss in a scan": lambda w, x: _scanned(lambda x: losses.l2_loss(x @ w), x),
 }
@@ -210,6 +216,7 @@ def test_an_output_layer_is_found_however_its_outputs_reach_the_loss(name):
     options = Options(lambda w, x: HEADS[name](w, x).mean())
     roles = Roles.of(options.plan(jnp.ones((3, 4)), (jnp.ones((7, 3)),)))
     assert roles.linear == roles.separate == {"params"}
+    assert bool(roles.rectified) == ("behind" in name)
 
 
 @pytest.mark.parametrize(
@@ -219,7 +226,7 @@ def test_an_output_layer_is_found_however_its_outputs_reach_the_loss(name):
         jnp.tanh,
         jnp.abs,
         jax.nn.sigmoid,
-        jax.nn.relu6,
+        jax.nn.hard_tanh,
         lambda z: jax.nn.relu(z).sum(1),
         lambda z: jax.nn.relu(z) @ jnp.ones((4, 2)),
         lambda z: jax.nn.relu(z) * jnp.sin(z),
@@ -228,6 +235,22 @@ def test_an_output_layer_is_found_however_its_outputs_reach_the_loss(name):
 def test_a_layer_behind_any_other_link_is_no_output_layer(link):
     options = Options(lambda w, x: losses.l2_loss(link(x @ w)).mean())
     assert not Roles.of(options.plan(jnp.ones((3, 4)), (jnp.ones((7, 3)),))).linear
+
+
+@pytest.mark.parametrize(
+    ("link", "linear"),
+    [
+        (jax.nn.log_softmax, True),
+        (lambda z: z - z.max(1, keepdims=True), True),
+        (lambda z: jax.nn.log_softmax(z.clip(max=50)[None]).reshape(7, 4), True),
+        (lambda z: jax.nn.log_softmax(z, 0), False),
+        (lambda z: jax.nn.log_softmax(z.reshape(14, 2)).reshape(7, 4), False),
+    ],
+)
+def test_logits_may_be_shifted_if_all_classes_are_alike(link, linear):
+    options = Options(lambda w, x: optax.softmax_cross_entropy(link(x @ w), jnp.eye(7, 4)).mean())
+    roles = Roles.of(options.plan(jnp.ones((3, 4)), (jnp.ones((7, 3)),)))
+    assert (bool(roles.linear), bool(roles.rectified)) == (linear, False)
 
 
 def test_a_recurrent_weight_is_no_output_layer():

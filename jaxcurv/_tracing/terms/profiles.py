@@ -1,4 +1,4 @@
-"""Tells softplus, Huber's loss and rectifiers by their values, since each has many spellings.
+"""Tells softplus, Huber's loss and output links by their values, since each has many spellings.
 
 A node that is computed from one array, entry by entry and with no data, is a function of one
 number. It is evaluated here at some points, and compared with them.
@@ -37,7 +37,11 @@ _SOFTPLUS = np.stack([np.logaddexp(_LOGITS, 0), _LOGITS, abs(_LOGITS), np.ones(2
 _FIT = np.linalg.pinv(_SOFTPLUS)
 # A guard of up to 1e-6 on a probability stays within this at those logits.
 _GUARD = 2e-3
-_TAILS = np.array([-60.0, -30, 20, 40, 60])
+_NEAR, _FAR, _TAILS = (
+    np.linspace(-2, 2, 5),
+    np.array([-1e15, 0, 1e15]),
+    np.array([-60.0, -30, 20, 40, 60]),
+)
 _RESIDUALS = np.outer([1, -1], np.geomspace(1e-12, 1e12, 97))
 
 
@@ -112,11 +116,23 @@ def huber(node: Node, moving: set[Node]) -> tuple[Node, float, float] | None:
     return None
 
 
-def rectifier(node: Node, moving: set[Node]) -> Node | None:
-    """`z` if `node` rises along a line for large `z`, and under half as steeply for small."""
+def bend(node: Node, moving: set[Node]) -> tuple[Node, bool] | None:
+    """`(z, rectifies)` if `node` is affine in `z` but for a bend.
+
+    It is a guard, which is straight near zero and flatter far out, or else it `rectifies`: it rises
+    along a line for large `z`, and under half as steeply for small.
+    """
     for base in _bases(node, moving, set(_FUNCTIONS)):
-        if (found := _values(node, base, _TAILS)) is not None:
-            low, _, high, highest = np.diff(found) / np.diff(_TAILS)
-            if abs(highest - high) < 1e-3 * high and -1e-3 * high < low < high / 2:
-                return base
+        near, far = (_slopes(node, base, x) for x in (_NEAR, _FAR))
+        if np.ptp(near) < abs(near[0]) / 50 and abs(far).min() < abs(near[0]) / 2:
+            return base, False
+        low, _, high, highest = _slopes(node, base, _TAILS)
+        if abs(highest - high) < high / 1000 and -high / 1000 < low < high / 2:
+            return base, True
     return None
+
+
+def _slopes(node: Node, base: Node, points: np.ndarray) -> np.ndarray:
+    """Those between the `points`; NaN where `_values` knows none."""
+    found = _values(node, base, points)
+    return np.diff(np.nan * points if found is None else found) / np.diff(points)

@@ -11,7 +11,7 @@ from jaxcurv._tracing import axes, views
 from jaxcurv._tracing.families import GAUSSIAN
 from jaxcurv._tracing.graph import CONTROL_FLOW, Node, Op, before, downstream, lengths, needed, walk
 from jaxcurv._tracing.model import Model
-from jaxcurv.optim.kfac import rectifiers, saturation, variances
+from jaxcurv.optim.kfac import links, saturation, variances
 
 _JOINING = {"concatenate", "stack", "pad", "select_n"}
 _REARRANGING = {*views.RULES} - _JOINING
@@ -27,8 +27,8 @@ class Roles:
 
     Attributes:
         tables: The parameters whose rows are looked up.
-        linear: Those in which the marked outputs are affine, such as an output layer's, but for a
-            rectifier.
+        linear: Those in which the marked outputs are affine, such as an output layer's, but for
+            their `links`.
         terms: The number of marked losses in a batch, over all replicas, padding included.
         scored: Whether a marked loss is a score function, whose value says nothing about a step.
         saturating: The share of the losses whose curvature vanishes as they fall.
@@ -68,9 +68,8 @@ class Roles:
         )
         ops = [mark.op for mark in plan.model.marks]
         terms = sum(math.prod(lengths(op.scans)) * op.outputs[0].size for op in ops)
-        cancelling, bends = variances.cancelling(plan.model), rectifiers.operations(plan.model)
-        links = cancelling | bends
-        linear = _linear(plan.model, links)
+        affine, rectifying = links.links(plan.model)
+        linear = _linear(plan.model, affine)
         return cls(
             tables=frozenset(tables),
             linear=linear,
@@ -78,9 +77,9 @@ class Roles:
             scored=any(mark.loss.scored for mark in plan.model.marks),
             saturating=saturation.share(plan.model, weighed, axis_name),
             penalised=any(term.penalty for term in plan.model.terms),
-            separate=_separate(plan.model, linear, links),
+            separate=_separate(plan.model, linear, affine),
             variances=variances.learned(plan.model, trained),
-            rectified=linear - _linear(plan.model, cancelling) if bends else frozenset(),
+            rectified=linear - (_linear(plan.model, affine - rectifying) if rectifying else linear),
         )
 
 
@@ -90,24 +89,24 @@ def _origin(node: Node) -> Node:
     return _origin(node.links[0]) if len(node.links) == 1 else node
 
 
-def _linear(model: Model, links: set[Op]) -> frozenset[str]:
+def _linear(model: Model, affine: set[Op]) -> frozenset[str]:
     """Walks back from the marked outputs. Whatever feeds any other operation is not linear.
 
-    The operations in `links` count as affine.
+    Those of `links.links` count as `affine`.
     """
     params = set(model.params.values())
 
     def is_weight(node: Node) -> bool:
         return _origin(node) in params
 
-    pending, reached = [mark.emit.inputs[0] for mark in model.marks], set()
+    pending, reached = list(map(links.outputs, model.marks)), set()
     others: list[Node] = []
     while pending:
         node = pending.pop()
         if node in reached:
             continue
         reached.add(node)
-        if node.op is not None and node.op in links:
+        if node.op is not None and node.op in affine:
             pending += node.op.inputs
         elif node.links:
             pending += node.links
@@ -128,7 +127,7 @@ def _linear(model: Model, links: set[Op]) -> frozenset[str]:
     return frozenset(name for name, node in model.params.items() if node in linear)
 
 
-def _separate(model: Model, linear: frozenset[str], links: set[Op]) -> frozenset[str]:
+def _separate(model: Model, linear: frozenset[str], affine: set[Op]) -> frozenset[str]:
     """The `linear` weights with one product, of whose outputs no loss depends on more than one."""
     outputs = [mark.emit.inputs[0] for mark in model.marks]
     # A normal's mean and log variance share a loss, but have no curvature between them.
@@ -140,7 +139,7 @@ def _separate(model: Model, linear: frozenset[str], links: set[Op]) -> frozenset
         fed, products = downstream(ops, [weight]), 0
         for op in ops:
             own = [x for x in op.inputs if x in fed]
-            if not own or op.name in passing or op in links:
+            if not own or op.name in passing or op in affine:
                 continue
             if op.name in axes.PRODUCTS and _origin(own[0]) is weight:
                 products += 1

@@ -111,7 +111,8 @@ class Trial:
         new = self._taken_in(old, size, scale + found.unit, ratio, step.good)
         if not self.rule.guards:
             return new
-        excess = start.excess(*found.compared, rectified=bool(self.roles.rectified))
+        own, at_zero = found.compared
+        excess = start.excess(own, at_zero, bool(self.roles.rectified))
         excess = jnp.where(first, excess, 0).astype(old.excess.dtype)
         refused = step.good & ~first & before.refuses(size, after - loss)
         feedback = keep_unless(refused, before.halved(), new.feedback)

@@ -1,0 +1,62 @@
+"""Finds what lies between an output layer and its loss, and leaves it an output layer all the same.
+
+That is a clip or a soft cap far from zero, a `log_softmax` before a cross-entropy, or a rectifier
+such as a softplus. As an inner layer, the one before would take thousands of small batches to reach
+large targets, and would never be scaled down. A sigmoid or an exponential is left out: where it is
+flat, an output layer's steps are too long.
+"""
+
+from typing import NamedTuple
+
+from jaxcurv._tracing import views
+from jaxcurv._tracing.graph import CONTROL_FLOW, Node, Op, before, downstream, needed, walk
+from jaxcurv._tracing.model import Model
+from jaxcurv._tracing.terms import Mark, profiles
+from jaxcurv.optim.kfac import variances
+
+_AFFINE = {"add", "sub", "neg", "mul", "div", *views.RULES}
+
+
+class Links(NamedTuple):
+    """The operations that count as affine, and those of them that are rectifiers'."""
+
+    affine: set[Op]
+    rectifying: set[Op]
+
+
+def links(model: Model) -> Links:
+    """Only what leaves each output to itself may lie between a bend and a loss."""
+    moving = downstream(list(walk(model.program.ops)), model.params.values())
+    cancelling = variances.cancelling(model)
+    found, pending, seen = Links(set(cancelling), set()), list(map(outputs, model.marks)), set()
+    while pending:
+        node = pending.pop()
+        if node in seen or node not in moving:
+            continue
+        seen.add(node)
+        if bend := profiles.bend(node, moving):
+            base, rectifies = bend
+            between = needed([node]) - needed([base])
+            ops = {x for x in between if isinstance(x, Op) and x.name not in CONTROL_FLOW}
+            found.affine.update(ops)
+            found.rectifying.update(ops if rectifies else ())
+            pending.append(base)
+        elif node.links:
+            pending += node.links
+        elif node.op and (node.op.name in _AFFINE or node.op in cancelling):
+            pending += node.op.inputs
+    return found
+
+
+def outputs(mark: Mark) -> Node:
+    """Those of `mark`, before any shift of all of a softmax's logits alike."""
+    found = mark.emit.inputs[0]
+    while mark.loss.link == "softmax":
+        node = before(found, "reshape", "convert_element_type")
+        if not (node.op and node.op.name == "sub" and node.shape[-1:] == found.shape[-1:]):
+            break
+        logits, shift = node.op.inputs
+        if shift.shape[-1:] != (1,):
+            break
+        found = logits
+    return found
