@@ -206,6 +206,10 @@ HEADS = {
     "with a clipped log variance": lambda w, x: (
         -norm.logpdf(x[:, :2], (z := x @ w)[:, :2], jnp.exp(z[:, 2:].clip(-9, 4)))
     ),
+    "behind a ReLU and a mask": lambda w, x: jnp.where(x[:, :1] > 0, jax.nn.relu(x @ w), 0) ** 2,
+    "masked where missing": lambda w, x: jnp.where(jnp.isnan(r := x @ w - x[:, :1]), 0, r) ** 2,
+    "with nan_to_num": lambda w, x: jnp.nan_to_num(x @ w - x[:, :1]) ** 2,
+    "overwritten": lambda w, x: (x @ w).at[:, 0].set(0) ** 2,
     "in a scan": lambda w, x: _scanned(lambda x: x @ w, x) ** 2,
     "with its loss in a scan": lambda w, x: _scanned(lambda x: losses.l2_loss(x @ w), x),
 }
@@ -251,6 +255,20 @@ def test_logits_may_be_shifted_if_all_classes_are_alike(link, linear):
     options = Options(lambda w, x: optax.softmax_cross_entropy(link(x @ w), jnp.eye(7, 4)).mean())
     roles = Roles.of(options.plan(jnp.ones((3, 4)), (jnp.ones((7, 3)),)))
     assert (bool(roles.linear), bool(roles.rectified)) == (linear, False)
+
+
+@pytest.mark.parametrize(
+    "mixed",
+    [
+        lambda z: jax.ops.segment_sum(z, jnp.arange(7) // 2, 4) ** 2,
+        lambda z: jax.lax.reduce_window(z, 0.0, jax.lax.add, (1, 2), (1, 2), "VALID") ** 2,
+        lambda z: abs(jnp.fft.rfft(z)) ** 2,
+    ],
+)
+def test_outputs_that_are_summed_or_transformed_are_linear_but_not_separate(mixed):
+    options = Options(lambda w, x: mixed(x @ w).mean())
+    roles = Roles.of(options.plan(jnp.ones((3, 4)), (jnp.ones((7, 3)),)))
+    assert (roles.linear, roles.separate) == ({"params"}, set())
 
 
 def test_a_recurrent_weight_is_no_output_layer():

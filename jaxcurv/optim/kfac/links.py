@@ -14,7 +14,18 @@ from jaxcurv._tracing.model import Model
 from jaxcurv._tracing.terms import Mark, profiles
 from jaxcurv.optim.kfac import variances
 
-_AFFINE = {"add", "sub", "neg", "mul", "div", *views.RULES}
+_AFFINE = {
+    "add",
+    "sub",
+    "neg",
+    "mul",
+    "div",
+    "select_n",
+    "pad",
+    "gather",
+    "dynamic_slice",
+    *views.RULES,
+}
 
 
 class Links(NamedTuple):

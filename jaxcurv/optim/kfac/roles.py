@@ -13,9 +13,12 @@ from jaxcurv._tracing.graph import CONTROL_FLOW, Node, Op, before, downstream, l
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac import links, saturation, variances
 
-_JOINING = {"concatenate", "stack", "pad", "select_n"}
+# The tests are those that mask a missing target.
+_JOINING = {"concatenate", "stack", "pad", "dynamic_update_slice", "scatter", "select_n"}
+_JOINING |= {"eq", "ne", "is_finite", "not"}
 _REARRANGING = {*views.RULES} - _JOINING
-_SUMMING = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum"}
+_SUMMING = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "reduce_window_sum"}
+_SUMMING |= {"scatter-add", "scatter_add", "fft", "real", "imag"}
 _PICKING = {"gather", "dynamic_slice"}
 _ELEMENTWISE = {"add", "add_any", "sub", "neg", "mul", "div"}
 _PRODUCTS = {"mul", "div", *axes.PRODUCTS}
