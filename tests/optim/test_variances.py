@@ -129,6 +129,7 @@ def test_the_size_of_a_loss_is_its_chi_square_without_the_padding(unit):
     [
         (jnp.exp, True),
         (lambda s: 1e-6 + jnp.exp(s / 2), True),
+        (lambda s: 1e-6 + jnp.exp(s), True),
         (lambda s: jnp.sqrt(jnp.exp(s)), True),
         (jax.nn.softplus, False),
         (lambda s: s, False),
@@ -142,3 +143,4 @@ def test_a_layer_is_an_output_layer_where_its_log_variance_is_affine(deviation, 
 
     roles = Roles.of(Options(loss).plan(PARAMS["w"], (X,)))
     assert roles.linear == roles.separate == ({"params"} if affine else set())
+    assert not roles.rectified

@@ -37,11 +37,8 @@ _SOFTPLUS = np.stack([np.logaddexp(_LOGITS, 0), _LOGITS, abs(_LOGITS), np.ones(2
 _FIT = np.linalg.pinv(_SOFTPLUS)
 # A guard of up to 1e-6 on a probability stays within this at those logits.
 _GUARD = 2e-3
-_NEAR, _FAR, _TAILS = (
-    np.linspace(-2, 2, 5),
-    np.array([-1e15, 0, 1e15]),
-    np.array([-60.0, -30, 20, 40, 60]),
-)
+_NEAR, _FAR = np.linspace(-2, 2, 5), np.array([-1e15, 0, 1e15])
+_TAILS = np.array([-60.0, -30, 20, 40, 60])
 _RESIDUALS = np.outer([1, -1], np.geomspace(1e-12, 1e12, 97))
 
 

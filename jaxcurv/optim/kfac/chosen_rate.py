@@ -119,7 +119,8 @@ class ChosenRate(steps.StepRule):
         constrained = steps.constraint_limit(bound, proposal)
         # A variance that is far too small would use up the constraint, and leave the mean none.
         alone = jnp.sqrt(linalg.ratio(bound, proposal.quadratic, jnp.inf))
-        each = jnp.where(self.far_off(roles, feedback), alone, constrained)
+        apart = self.norm_constraint is None and self.far_off(roles, feedback)
+        each = jnp.where(apart, alone, constrained)
         longest = stride * newton * self._over_newton(stacks, roles, proposal)
         rates = Rates(
             blocks=jnp.minimum(longest, each),
@@ -214,13 +215,14 @@ class ChosenRate(steps.StepRule):
     ) -> Array | None:
         """Noisy steps inflate inner weights until units saturate. This offsets them.
 
-        `moved` is each step's length over its matrix's size. Long steady gradients, as a gain
-        above 1 shows, are no noise: weights that have far to grow would be held small.
+        `moved` is each step's length over its matrix's size. Where no output layer can set the
+        outputs' scale, other weights may have far to grow. A gain above 1 shows that, and no noise.
         """
         # A label is noisy even in a large batch, unless there is one for each of the weights.
         of_labels = roles.saturating * (1 - roles.terms / stacks.shapes.prod(1))
         noise = proposal.feedback.remaining * jnp.maximum(1 - _fullness(proposal), of_labels)
-        noise /= proposal.feedback.gain.clip(1) ** 2
+        if roles.variances or not roles.linear:
+            noise /= proposal.feedback.gain.clip(1) ** 2
         return jnp.where(stacks.among(roles.linear) | stacks.is_vector, 0, noise * moved**2)
 
 

@@ -14,18 +14,8 @@ from jaxcurv._tracing.model import Model
 from jaxcurv._tracing.terms import Mark, profiles
 from jaxcurv.optim.kfac import variances
 
-_AFFINE = {
-    "add",
-    "sub",
-    "neg",
-    "mul",
-    "div",
-    "select_n",
-    "pad",
-    "gather",
-    "dynamic_slice",
-    *views.RULES,
-}
+_AFFINE = {"add", "sub", "neg", "mul", "div", "select_n", "pad", "gather", "dynamic_slice"}
+_AFFINE |= {*views.RULES}
 
 
 class Links(NamedTuple):
@@ -50,7 +40,8 @@ def links(model: Model) -> Links:
             between = needed([node]) - needed([base])
             ops = {x for x in between if isinstance(x, Op) and x.name not in CONTROL_FLOW}
             found.affine.update(ops)
-            found.rectifying.update(ops if rectifies else ())
+            # The floor of a deviation bends its logarithm, but far from where it is used.
+            found.rectifying.update(ops if rectifies and ops.isdisjoint(cancelling) else ())
             pending.append(base)
         elif node.links:
             pending += node.links

@@ -13,8 +13,8 @@ from jaxcurv._tracing.graph import CONTROL_FLOW, Node, Op, before, downstream, l
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac import links, saturation, variances
 
-# The tests are those that mask a missing target.
 _JOINING = {"concatenate", "stack", "pad", "dynamic_update_slice", "scatter", "select_n"}
+# These mask a missing target.
 _JOINING |= {"eq", "ne", "is_finite", "not"}
 _REARRANGING = {*views.RULES} - _JOINING
 _SUMMING = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "reduce_window_sum"}
