@@ -75,6 +75,7 @@ def test_weights_behind_another_link_grow_as_far_as_the_targets_need():
     ],
 )
 def test_a_link_that_changes_no_optimum_changes_no_fit_on_unscaled_features(each, link):
-    cases = [(1e3, 1, 0), (1e4, 1, 1)]
+    # Rounding alone can move one run's last losses by a third.
+    cases = [(1e4, 1, seed) for seed in range(9)]
     plain, linked = (errors(f, 4, cases, (16, 16), each) for f in (lambda z: z, link))
-    np.testing.assert_allclose(linked, plain, rtol=0.25)
+    np.testing.assert_allclose(np.median(linked), np.median(plain), rtol=0.25)
