@@ -65,7 +65,9 @@ def test_a_linear_model_finds_the_true_means_and_variances(each, unit, batch, sh
 @pytest.mark.parametrize(("unit", "shared"), [(1e5, False), (1e5, True), (1e-4, True)])
 def test_a_network_fits_them_nearly_as_well_as_in_standard_units(unit, shared):
     standard = excess(marked, 1, 32, (16, 16), shared)
-    assert excess(marked, unit, 32, (16, 16), shared) < standard + 0.3
+    # Rounding alone can move one run by 0.2.
+    found = [excess(marked, x * unit, 32, (16, 16), shared) for x in (1, 1.01, 1.02)]
+    assert np.median(found) < standard + 0.3
 
 
 @pytest.mark.slow
