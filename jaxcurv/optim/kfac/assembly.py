@@ -25,7 +25,7 @@ from jaxcurv.optim.kfac.curvature import Curvature, Occasion, Refresher
 from jaxcurv.optim.kfac.feedback import FIRST_GAIN, Feedback, first_gain
 from jaxcurv.optim.kfac.momentum import Momentum
 from jaxcurv.optim.kfac.preconditioner import Inverses, precondition
-from jaxcurv.optim.kfac.roles import Roles
+from jaxcurv.optim.kfac.roles import Roles, tables
 from jaxcurv.optim.kfac.sources import Call, Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 from jaxcurv.optim.kfac.stepper import Point, Step, Stepper
@@ -136,7 +136,7 @@ class Scaling:
     def update(self, grads: Named, state: Any, *given: Any) -> tuple[Named, Any]:
         source = self.source(grads, Call(*given))
         inputs.check_state(state.curvature.statistics, source.outline)
-        roles = Roles(Roles.of(source.plan).tables) if source.plan else Roles()
+        roles = Roles(tables(source.plan)) if source.plan else Roles()
         now = Occasion(state.count, state.key, grads, roles)
         curvature, finite = self.refresher.update(state.curvature, source, now, lambda *x: x[:2])
         shards = Shards.of(list(grads.values()))

@@ -116,9 +116,9 @@ class ChosenRate(steps.StepRule):
         chosen = jnp.minimum(LOSS_SHARE * part**0.25 * feedback.scale, left)
         chosen = jnp.where(chosen > 0, chosen, jnp.inf)
         bound = given_or(self.norm_constraint, count, chosen * stride**2)
-        constrained = steps.constraint_limit(bound, proposal)
+        constrained = steps.constraint_limit(bound, proposal.quadratic.sum())
         # A variance that is far too small would use up the constraint, and leave the mean none.
-        alone = jnp.sqrt(linalg.ratio(bound, proposal.quadratic, jnp.inf))
+        alone = steps.constraint_limit(bound, proposal.quadratic)
         apart = self.norm_constraint is None and self.far_off(roles, feedback)
         each = jnp.where(apart, alone, constrained)
         longest = stride * newton * self._over_newton(stacks, roles, proposal)

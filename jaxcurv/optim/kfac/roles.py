@@ -64,17 +64,12 @@ class Roles:
 
         A variance is learned if it depends on a `trained` parameter.
         """
-        tables = (
-            place.weight.name
-            for place, terms in plan.kronecker.items()
-            if any(use.tap.lookup for use in terms.direct)
-        )
         ops = [mark.op for mark in plan.model.marks]
         terms = sum(math.prod(lengths(op.scans)) * op.outputs[0].size for op in ops)
         affine, rectifying = links.links(plan.model)
         linear = _linear(plan.model, affine)
         return cls(
-            tables=frozenset(tables),
+            tables=tables(plan),
             linear=linear,
             terms=terms * replicas.replica_count(axis_name),
             scored=any(mark.loss.scored for mark in plan.model.marks),
@@ -84,6 +79,15 @@ class Roles:
             variances=variances.learned(plan.model, trained),
             rectified=linear - (_linear(plan.model, affine - rectifying) if rectifying else linear),
         )
+
+
+def tables(plan: Plan) -> frozenset[str]:
+    """The parameters whose rows are looked up."""
+    return frozenset(
+        place.weight.name
+        for place, terms in plan.kronecker.items()
+        if any(use.tap.lookup for use in terms.direct)
+    )
 
 
 def _origin(node: Node) -> Node:

@@ -4,7 +4,7 @@ Random weights on unscaled features, or beside tiny targets, give outputs that a
 powers of ten. Steps within a trust region come down from there slowly: a logit's or Huber's loss
 has no curvature so far out, and a log rate's changes by `e` for each unit. But the outputs are
 affine in those weights and the loss is convex in the outputs, so smaller weights are better.
-A learned variance's loss is convex only in each output alone, and is scaled down all the same.
+With a learned variance or one of the `links` that holds only in part, and the same is done.
 """
 
 import math
@@ -27,10 +27,10 @@ def is_open(count: Array, feedback: Feedback) -> Array:
 
 
 def excess(loss: Array, at_zero: Array, rectified: bool = False) -> Array:
-    """The powers of ten by which `loss` exceeds that of zero weights, if over one, and else 0.
+    """The powers of ten by which `loss` exceeds that of zero weights, if large, and else 0.
 
     A batch whose targets are all zero tells nothing. A loss that has overflowed exceeds any.
-    For `rectified` outputs twice the loss is enough, since steps from there overshoot the bend.
+    Large is tenfold, or twofold if `rectified`, since steps from there overshoot the bend.
     """
     loss, at_zero = lax.stop_gradient((loss, at_zero))
     powers = jnp.log10(jnp.where(jnp.isnan(loss), jnp.inf, loss) / abs(at_zero))

@@ -169,7 +169,9 @@ class GivenRate(StepRule):
         rate = checks.at_step(self.learning_rate, count)
         radius = given_or(self.trust_radius, count, RUNAWAY_RADIUS)
         limits = linalg.ratio(radius * sizes(stacks, roles, proposal), proposal.length, jnp.inf)
-        bound = constraint_limit(given_or(self.norm_constraint, count, jnp.inf), proposal)
+        bound = constraint_limit(
+            given_or(self.norm_constraint, count, jnp.inf), proposal.quadratic.sum()
+        )
         taken = jnp.minimum(jnp.minimum(rate, bound), limits.min())
         return Rates(jnp.full_like(limits, taken), rate, proposal.feedback.gain)
 
@@ -179,9 +181,9 @@ def given_or(option: Any, count: Array, default: Any) -> Any:
     return default if option is None else checks.at_step(option, count)
 
 
-def constraint_limit(bound: Any, proposal: Proposal) -> Array:
-    """The largest `η` with `η² uᵀF⁻¹u ≤ bound`."""
-    return jnp.sqrt(linalg.ratio(bound, proposal.quadratic.sum(), jnp.inf))
+def constraint_limit(bound: Any, quadratic: Array) -> Array:
+    """The largest `η` with `η² uᵀF⁻¹u ≤ bound`, for this `quadratic` `uᵀF⁻¹u`."""
+    return jnp.sqrt(linalg.ratio(bound, quadratic, jnp.inf))
 
 
 def sizes(stacks: Stacks, roles: Roles, proposal: Proposal) -> Array:
