@@ -20,7 +20,7 @@ from jaxcurv._estimation.passes import outline
 from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import shown
 from jaxcurv.optim import inputs
-from jaxcurv.optim.kfac import small_inputs, sources, start
+from jaxcurv.optim.kfac import small_inputs, sources
 from jaxcurv.optim.kfac.curvature import Curvature, Occasion, Refresher
 from jaxcurv.optim.kfac.feedback import FIRST_GAIN, Feedback, first_gain
 from jaxcurv.optim.kfac.momentum import Momentum
@@ -28,6 +28,7 @@ from jaxcurv.optim.kfac.preconditioner import Inverses, precondition
 from jaxcurv.optim.kfac.roles import Roles, tables
 from jaxcurv.optim.kfac.sources import Call, Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
+from jaxcurv.optim.kfac.start import Start
 from jaxcurv.optim.kfac.stepper import Point, Step, Stepper
 from jaxcurv.optim.kfac.steps import StepRule, given_or
 from jaxcurv.optim.kfac.trial import Measured, Trial
@@ -216,7 +217,8 @@ class Descent:
         woken = wakes(old.curvature.inverses, grads, old.momentum)
         curvature = refresher.hurried(old.curvature, woken, old.count)
         picked = curvature.inverses_due < old.curvature.inverses_due
-        trial = Trial(source, stacks, roles, rule, at, picked)
+        start = Start.of(source.plan, roles, rule, weights)
+        trial = Trial(source, stacks, roles, rule, start, at, picked)
         # Both branches take the step. Compiled, it is traced once for the two.
         take = jax.jit(divided(stepper.step, stepper.shards))
 
@@ -241,7 +243,7 @@ class Descent:
         step, measured, state = refresher.update(curvature, source, now, advance)
         taken = step.good & ~measured.replaced
         momentum = smoothing.add(old.momentum, grads, taken, step.remembered)
-        return self._updates(stepper, at, step, measured), state._replace(momentum=momentum)
+        return self._updates(stepper, start, at, step, measured), state._replace(momentum=momentum)
 
     def _stepper(self, source: Source, roles: Roles, params: PyTree, grads: Named) -> Stepper:
         rule, shards = self.rule.for_roles(roles), Shards.of(list(grads.values()))
@@ -256,7 +258,9 @@ class Descent:
             masked=set(selection("mask", self.mask, params)) & grads.keys(),
         )
 
-    def _updates(self, stepper: Stepper, at: Point, step: Step, measured: Measured) -> Named:
+    def _updates(
+        self, stepper: Stepper, start: Start, at: Point, step: Step, measured: Measured
+    ) -> Named:
         """The `step` by parameter and with weight decay, or what its trial has put in its place."""
         steps = stepper.stacks.by_parameter(step.stacked, at.grads)
         # The compiler may not drop a product with zero.
@@ -267,5 +271,6 @@ class Descent:
                 steps[name] -= shrink.astype(steps[name].dtype) * at.weights[name]
         if not stepper.rule.guards:
             return steps
-        share = start.share(at.count, measured.excess) * (given_or(self.schedule, at.count, 1) > 0)
-        return start.scaled(measured.replaced, share, stepper.roles.linear, at.weights, steps)
+        moves = given_or(self.schedule, at.count, 1) > 0
+        shares = jax.tree.map(lambda x: moves * x, measured.shares)
+        return start.scaled(measured.replaced, shares, steps)

@@ -17,9 +17,10 @@ _JOINING = {"concatenate", "stack", "pad", "dynamic_update_slice", "scatter", "s
 # These mask a missing target.
 _JOINING |= {"eq", "ne", "is_finite", "not"}
 _REARRANGING = {*views.RULES} - _JOINING
-_SUMMING = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "reduce_window_sum"}
-_SUMMING |= {"scatter-add", "scatter_add", "fft", "real", "imag"}
+SUMMING = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "reduce_window_sum"}
+SUMMING |= {"scatter-add", "scatter_add", "fft", "real", "imag"}
 _PICKING = {"gather", "dynamic_slice"}
+MOVING = {*_REARRANGING, *_PICKING, *_JOINING, *CONTROL_FLOW}
 _ELEMENTWISE = {"add", "add_any", "sub", "neg", "mul", "div"}
 _PRODUCTS = {"mul", "div", *axes.PRODUCTS}
 
@@ -117,7 +118,7 @@ def _linear(model: Model, affine: set[Op]) -> frozenset[str]:
             pending += node.op.inputs
         elif node.links:
             pending += node.links
-        elif node.op is not None and node.op.name in _REARRANGING | _JOINING | _SUMMING:
+        elif node.op is not None and node.op.name in _REARRANGING | _JOINING | SUMMING:
             pending += node.op.inputs
         elif node.op is not None and node.op.name in _PICKING and not is_weight(node.op.inputs[0]):
             pending.append(node.op.inputs[0])
@@ -139,14 +140,14 @@ def _separate(model: Model, linear: frozenset[str], affine: set[Op]) -> frozense
     outputs = [mark.emit.inputs[0] for mark in model.marks]
     # A normal's mean and log variance share a loss, but have no curvature between them.
     joint = {x.emit.inputs[0] for x in model.marks if x.loss is not GAUSSIAN}
-    live, passing = needed(outputs), {*_REARRANGING, *_PICKING, *_JOINING, *CONTROL_FLOW}
+    live = needed(outputs)
     ops = [op for op in walk(model.program.ops) if op in live]
 
     def is_separate(weight: Node) -> bool:
         fed, products = downstream(ops, [weight]), 0
         for op in ops:
             own = [x for x in op.inputs if x in fed]
-            if not own or op.name in passing or op in affine:
+            if not own or op.name in MOVING or op in affine:
                 continue
             if op.name in axes.PRODUCTS and _origin(own[0]) is weight:
                 products += 1

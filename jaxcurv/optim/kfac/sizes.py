@@ -5,6 +5,7 @@ terms in their usual forms, which are zero at best: for counts the deviance, and
 `χ² = Σ w r² e⁻ᵛ / 2`. Where a term is of no known kind, it is the loss's own magnitude.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -36,7 +37,7 @@ class Sizes(NamedTuple):
     """
 
     losses: Array
-    compared: Array
+    compared: Iterable[Array]
     even_odds: Array
     plain: Array
     chi_square: Any = 0
@@ -66,11 +67,16 @@ def sizes(model: Model, learned: tuple[int, ...], step: Named, axes: replicas.Ax
     dtype = linalg.statistics_dtype(found["loss"].dtype)
     x = lax.stop_gradient(replicas.pmean(jax.tree.map(lambda x: x.astype(dtype), found), axes))
     losses, odds = x["loss"], replicas.pmean(even_odds(model.marks, weights), axes)
+    precision = jnp.finfo(found["loss"].dtype).eps ** 0.5
     if not learned:
-        plain = x.get("plain", abs(losses))
-        return Sizes(losses, x.get("plain", losses), odds, plain[0])
+        own, other = size = x.get("plain", losses)
+        if any(mark.loss.saturates for mark in model.marks):
+            # Beyond its guard, as in `log(p + 1e-7)`, a loss has no slope to tell its labels by.
+            fall = losses[0] - losses[1] - precision * abs(losses[1])
+            own = jnp.where(fall > 0, jnp.maximum(own, other + fall), own)
+        return Sizes(losses, (own, other), odds, abs(size[0]))
     # The rest is a difference, of which `χ²` may leave only rounding error.
-    rounding = jnp.finfo(found["loss"].dtype).eps ** 0.5 * abs(x["normal"])
+    rounding = precision * abs(x["normal"])
     plain = x.get("plain", (abs(losses - x["normal"]) - rounding).clip(0))
     chi_square, unit = x["chi_square"][0], DECADE * abs(x["weight"][0])
     # Held at a variance that all examples share, the loss is one of squares.

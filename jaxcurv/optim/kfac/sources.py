@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 
 from jaxcurv._core import replicas
@@ -52,6 +53,7 @@ class Source:
         ready: Whether they were handed over, and so cost nothing.
         plan: The model on the batch, if there is one.
         axis_name: The axes over which the batch is split.
+        every_row: Gives its statistics with `rows="all"`, so saturated units' inputs count too.
     """
 
     stacks: Stacks
@@ -60,6 +62,7 @@ class Source:
     ready: bool = False
     plan: Plan | None = None
     axis_name: replicas.AxisName = None
+    every_row: Callable[[], Statistics] | None = None
 
     def penalty(self) -> Named:
         """The mean diagonal curvature, by parameter, of the penalties that are in no factor."""
@@ -91,9 +94,16 @@ def source(
     args = check_args("loss_args", call.loss_args)
     whole = whole_params(call.params, call.loss_params, "Call update(..., loss_params=params).")
     plan = options.plan(own_params(whole, axis_name), args, list(grads))
+
+    @channels_last
+    def every_row() -> Statistics:
+        unmasked = dataclasses.replace(options, rows="all", sharing="expand")
+        passes = Passes(unmasked, plan, jax.random.key(0), shards=Shards.of(list(grads.values())))
+        return replicas.pmean(passes.statistics(), axis_name)
+
     if call.factors is not None:
         ready = _ready(conformed(call.factors, grads, options, lambda: plan), grads)
-        return dataclasses.replace(ready, plan=plan, axis_name=axis_name)
+        return dataclasses.replace(ready, plan=plan, axis_name=axis_name, every_row=every_row)
 
     @channels_last
     def estimate(key: Array) -> Statistics:
@@ -104,7 +114,7 @@ def source(
 
     shapes: Any = outline(options, plan)
     stacks = Stacks(plan.layout, shapes, grads)
-    return Source(stacks, shapes, estimate, plan=plan, axis_name=axis_name)
+    return Source(stacks, shapes, estimate, plan=plan, axis_name=axis_name, every_row=every_row)
 
 
 def _ready(factors: Factors, grads: Named) -> Source:

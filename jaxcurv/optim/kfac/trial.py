@@ -12,7 +12,6 @@ from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import keep_unless
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim import inputs
-from jaxcurv.optim.kfac import start
 from jaxcurv.optim.kfac.curvature import Curvature
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import Feedback
@@ -20,6 +19,7 @@ from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.sizes import sizes
 from jaxcurv.optim.kfac.sources import Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
+from jaxcurv.optim.kfac.start import Shares, Start
 from jaxcurv.optim.kfac.stepper import Point, Step
 from jaxcurv.optim.kfac.steps import StepRule
 
@@ -30,9 +30,9 @@ class Measured(NamedTuple):
     Attributes:
         ratio: The reduction ratio.
         feedback: What follows from it.
-        excess: The output layer's `start.excess`.
-        replaced: Whether the step is not to be taken: for that excess, or as it ruins the batch.
-        outdated: Whether the running factors are of another scale: for that excess, as the loss
+        shares: What the `Start` takes away from the weights.
+        replaced: Whether the step is not to be taken: for those shares, or as it ruins the batch.
+        outdated: Whether the running factors are of another scale: for those shares, as the loss
             has grown tenfold beyond its first and a robust one's curvature has fallen as much, or
             as the rule takes it for `far_off`.
         lags: Whether the recent loss has taken in so little of a rise that it is to be measured
@@ -41,7 +41,7 @@ class Measured(NamedTuple):
 
     ratio: Array
     feedback: Feedback
-    excess: Array
+    shares: Shares
     replaced: Array
     outdated: Array
     lags: Array
@@ -63,6 +63,7 @@ class Trial:
     stacks: Stacks
     roles: Roles
     rule: StepRule
+    start: Start
     at: Point
     picked: Array
 
@@ -76,15 +77,15 @@ class Trial:
         before = self.at.feedback
         feedback = keep_unless(step.good, before._replace(gain=step.gain), before)
         no = step.good & False
-        kept = Measured(ratio, feedback, jnp.zeros_like(ratio), no, no, no)
+        kept = Measured(ratio, feedback, self.start.nothing(jnp.zeros_like(ratio)), no, no, no)
         if self.source.plan is None or inverted is None:
             return kept
         if self.roles.scored:
             return lax.cond(step.good & inverted, lambda: self._of_scores(kept), lambda: kept)
-        # Until a loss is known, an output layer of zeros is tried in place of the step.
-        able = self.rule.guards and not self.roles.linear.isdisjoint(self.at.grads)
-        first = start.is_open(self.at.count, before) & able
-        measure = functools.partial(self._of_loss, step, statistics, kept, first)
+        assert self.source.every_row is not None
+        suspected = self.start.suspected(self.at.count, before, self.source.every_row, kept.shares)
+        first = suspected.any
+        measure = functools.partial(self._of_loss, step, statistics, kept, suspected, first)
         return lax.cond((step.good & inverted) | first, measure, lambda: kept)
 
     def _of_scores(self, old: Measured) -> Measured:
@@ -95,14 +96,16 @@ class Trial:
         unit = replicas.pmean(unit, axis_name)
         return self._taken_in(old, unit, unit, old.ratio, True)
 
-    def _of_loss(self, step: Step, statistics: Statistics, old: Measured, first: Array) -> Measured:
-        """The `first` ratio counts as 1."""
+    def _of_loss(
+        self, step: Step, statistics: Statistics, old: Measured, suspected: Shares, first: Array
+    ) -> Measured:
+        """The `first` trials are of zeros for what is `suspected`. Their ratio counts as 1."""
         assert self.source.plan is not None
         model, axis_name = self.source.plan.model, self.source.axis_name
         before, grads = self.at.feedback, self.at.grads
         fall = abs(replicated(self._predicted)(statistics, grads, step.stacked))
         steps = self.stacks.by_parameter(step.stacked, grads)
-        steps = start.scaled(first, 1, self.roles.linear, self.at.weights, steps)
+        steps = self.start.scaled(first, suspected.whole, steps)
         found = sizes(model, self.roles.variances, steps, axis_name)
         loss, after = found.losses.astype(fall.dtype)
         size = (found.plain + found.chi_square).astype(fall.dtype)
@@ -111,17 +114,15 @@ class Trial:
         new = self._taken_in(old, size, scale + found.unit, ratio, step.good)
         if not self.rule.guards:
             return new
-        own, at_zero = found.compared
-        excess = start.excess(own, at_zero, bool(self.roles.rectified))
-        excess = jnp.where(first, excess, 0).astype(old.excess.dtype)
+        shares = self.start.judged(suspected, found.compared, self.at.count)
+        shrunk = shares.any
         refused = step.good & ~first & before.refuses(size, after - loss)
         feedback = keep_unless(refused, before.halved(), new.feedback)
-        feedback = keep_unless(excess > 0, before, feedback)
+        feedback = keep_unless(shrunk, before, feedback)
         grown = (before.first_loss > 0) & (feedback.first_loss > DECADE * before.first_loss)
         grown |= self.rule.far_off(self.roles, feedback)
         lags = ~self.picked & (feedback.recent_loss > 0) & (size > DECADE * feedback.recent_loss)
-        shrunk = excess > 0
-        return Measured(new.ratio, feedback, excess, refused | shrunk, grown | shrunk, lags)
+        return Measured(new.ratio, feedback, shares, refused | shrunk, grown | shrunk, lags)
 
     def _taken_in(
         self, old: Measured, loss: Array, scale: Array, ratio: Array, good: Array | bool
