@@ -46,6 +46,10 @@ def recurrent(p, x, y):
     return ((dense(p[2], h) + p[1][1].sum() - y) ** 2).mean()
 
 
+def own_gru(p, x, y):
+    return ((dense(p[1], jaxcurv.gru.apply(p[0], x.reshape(-1, 2, 2))[1][-1]) - y) ** 2).mean()
+
+
 def probabilities(p, x, y):
     return network(p, x, (y + 2) / 4, jax.nn.relu, jax.nn.sigmoid)
 
@@ -86,6 +90,7 @@ def test_the_first_step_gives_the_start_of_standardized_features():
     [
         (network, layers(4, 16, 16, 1)),
         (recurrent, [*layers(2, 16), *layers(8, 16, seed=1), *layers(8, 1)]),
+        (own_gru, [jaxcurv.gru.init(jax.random.key(0), 2, 8), *layers(8, 1)]),
         (probabilities, layers(4, 16, 1)),
         (guarded, layers(4, 16, 10)),
     ],

@@ -5,7 +5,7 @@ by its input's size gives the start that standardized features would have had. O
 alone: large outputs do little harm there, and may be those of a pretrained model.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxcurv._matrices.blocks import Kronecker
 from jaxcurv._matrices.layout import Place
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv._tracing.constants import literal
-from jaxcurv._tracing.graph import Node, Op, downstream, has_derivative, needed, walk
+from jaxcurv._tracing.graph import Node, downstream, has_derivative, walk
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.preconditioner import squared_outputs
 from jaxcurv.optim.kfac.roles import MOVING, SUMMING
@@ -33,7 +33,7 @@ class Layers(NamedTuple):
     Attributes:
         reading: Those that multiply the features themselves.
         squashed: Those whose inputs may be large, and whose outputs go only to a squashing
-            function, with nothing on the way that changes their scale.
+            function, with nothing on the way that shrinks them.
         least: The smallest share of their weights that a step's rounding error would not swamp.
     """
 
@@ -44,13 +44,13 @@ class Layers(NamedTuple):
 
 def layers(plan: Plan, heads: Collection[str]) -> Layers:
     """Those of `plan`. No output layer is squashed, nor a weight that is scaled or transposed."""
-    model, passing = plan.model, MOVING | SUMMING
+    model = plan.model
     outputs = [mark.emit.inputs[0] for mark in model.marks]
-    ops = [x for x in needed(outputs, has_derivative) if isinstance(x, Op)]
-    others = [x for op in ops if op.name not in passing | _SQUASHING for x in op.inputs]
-    squashed = _behind([op.inputs[0] for op in ops if op.name in _SQUASHING], passing)
-    squashed -= _behind(outputs + others, passing)
-    moving = downstream(list(walk(model.program.ops)), model.params.values()) if squashed else set()
+    live = _behind(outputs, has_derivative)
+    ends = [x.op for x in live if x.op and has_derivative(x) and not _keeps_size(x)]
+    others = [x for op in ends if op.name not in _SQUASHING for x in op.inputs]
+    squashed = _behind([op.inputs[0] for op in ends if op.name in _SQUASHING], _keeps_size)
+    squashed -= _behind(outputs + others, _keeps_size)
 
     def places(accepts: Callable[[Node, Node], bool]) -> list[Place]:
         return [
@@ -64,27 +64,47 @@ def layers(plan: Plan, heads: Collection[str]) -> Layers:
             )
         ]
 
-    def is_bounded(inputs: Node) -> bool:
-        return all(x.op and x.op.name in _BOUNDED for x in _sources(inputs, {*passing, "mul"}))
-
-    found = places(lambda x, y: y in squashed and not is_bounded(x))
-    found = [x for x in found if x.weight.name not in heads]
-    reading = places(lambda x, _: not _sources(x, MOVING) <= moving) if found else []
-    if not reading:
+    found = places(lambda x, y: y in squashed and not _is_bounded(x))
+    if not (found := [x for x in found if x.weight.name not in heads]):
+        return Layers([], [])
+    moving = downstream(list(walk(model.program.ops)), model.params.values())
+    if not (reading := places(lambda x, _: not _sources(x, MOVING) <= moving)):
         return Layers([], [])
     eps = max(float(jnp.finfo(model.params[x.weight.name].aval.dtype).eps) for x in found)
     return Layers(reading, found, linalg.ROUNDING * eps)
 
 
-def _behind(roots: list[Node], passing: set[str]) -> set[Node]:
-    found = needed(roots, lambda x: x.op is None or x.op.name in passing)
-    return {x for x in found if isinstance(x, Node) and x.inexact}
+def _keeps_size(node: Node) -> bool:
+    """Whether it is a sum or an arrangement of its operands, or at least half of one."""
+    if node.links or node.op is None:
+        return True
+    halves = node.op.name == "mul" and any(abs(literal(x) or 0) >= 1 / 2 for x in node.op.inputs)
+    return halves or node.op.name in MOVING | SUMMING
 
 
-def _sources(node: Node, passing: set[str]) -> set[Node]:
-    """The arrays, other than mere numbers, that `passing` operations make into `node`."""
-    ends = (x for x in _behind([node], passing) if not (x.op and x.op.name in passing))
-    return {x for x in ends if literal(x) is None}
+def _is_bounded(node: Node) -> bool:
+    return all(x.op and x.op.name in _BOUNDED for x in _sources(node, {*MOVING, *SUMMING, "mul"}))
+
+
+def _sources(node: Node, names: set[str]) -> set[Node]:
+    """The arrays, other than mere numbers, that operations of these `names` make into `node`."""
+
+    def passes(x: Node) -> bool:
+        return bool(x.links or (x.op and x.op.name in names))
+
+    return {x for x in _behind([node], passes) if not passes(x) and literal(x) is None}
+
+
+def _behind(roots: Iterable[Node], follow: Callable[[Node], bool]) -> set[Node]:
+    """The real arrays behind `roots`. Unlike `needed`, it looks into calls with a custom rule."""
+    found, pending = set(), list(roots)
+    while pending:
+        node = pending.pop()
+        if node.inexact and node not in found:
+            found.add(node)
+            if follow(node):
+                pending += node.links or (node.op.inputs if node.op else [])
+    return found
 
 
 def excess(found: Layers, statistics: Statistics, weights: Named, part: Array | float) -> Named:
