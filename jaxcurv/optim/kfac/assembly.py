@@ -20,7 +20,7 @@ from jaxcurv._estimation.passes import outline
 from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import shown
 from jaxcurv.optim import inputs
-from jaxcurv.optim.kfac import small_inputs, sources
+from jaxcurv.optim.kfac import small_inputs, sources, squashing
 from jaxcurv.optim.kfac.curvature import Curvature, Occasion, Refresher
 from jaxcurv.optim.kfac.feedback import FIRST_GAIN, Feedback, first_gain
 from jaxcurv.optim.kfac.momentum import Momentum
@@ -201,7 +201,10 @@ class Descent:
         roles = Roles.of(plan, grads, source.plan is not None, self.scaling.options.axis_name)
         if not self.scaling.options.for_steps:
             roles = dataclasses.replace(roles, separate=frozenset())
-        refresher, stepper = self.scaling.refresher, self._stepper(source, roles, params, grads)
+        refresher, stepper = (
+            self.scaling.refresher,
+            self._stepper(source, plan, roles, params, grads),
+        )
         rule, stacks = stepper.rule, stepper.stacks
         rows = replicated(source.stacks.rows)(old.curvature.statistics).max()
         scales = rule.damping_scale(roles, old.feedback), rule.batch_part(rows)
@@ -217,7 +220,7 @@ class Descent:
         woken = wakes(old.curvature.inverses, grads, old.momentum)
         curvature = refresher.hurried(old.curvature, woken, old.count)
         picked = curvature.inverses_due < old.curvature.inverses_due
-        start = Start.of(source.plan, roles, rule, weights)
+        start = Start.of(stepper, weights)
         trial = Trial(source, stacks, roles, rule, start, at, picked)
         # Both branches take the step. Compiled, it is traced once for the two.
         take = jax.jit(divided(stepper.step, stepper.shards))
@@ -245,7 +248,9 @@ class Descent:
         momentum = smoothing.add(old.momentum, grads, taken, step.remembered)
         return self._updates(stepper, start, at, step, measured), state._replace(momentum=momentum)
 
-    def _stepper(self, source: Source, roles: Roles, params: PyTree, grads: Named) -> Stepper:
+    def _stepper(
+        self, source: Source, plan: Plan, roles: Roles, params: PyTree, grads: Named
+    ) -> Stepper:
         rule, shards = self.rule.for_roles(roles), Shards.of(list(grads.values()))
         return Stepper(
             preconditioner=self.scaling.refresher.preconditioner,
@@ -254,6 +259,7 @@ class Descent:
             schedule=self.schedule,
             stacks=Stacks(source.stacks.layout, source.outline, grads, tables_apart=shards is None),
             roles=roles,
+            layers=squashing.layers(plan, roles.linear) if rule.guards else squashing.Layers(),
             shards=shards,
             masked=set(selection("mask", self.mask, params)) & grads.keys(),
         )

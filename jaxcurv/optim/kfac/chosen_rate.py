@@ -97,12 +97,18 @@ class ChosenRate(steps.StepRule):
         """Unscaled features start far above even odds, and that fall is no sign of a fit."""
         return loss * jnp.minimum(linalg.ratio(even_odds, loss), 1) ** roles.saturating
 
-    def row_weights(self, inverse: Array) -> Array | float:
-        """An input in small units needs large weights, which must not use up the radius."""
+    def row_weights(self, inverse: Array, squashed: np.ndarray) -> Array | float:
+        """An input in small units needs large weights, which must not use up the radius.
+
+        One in large units counts by its variance if it could saturate the units.
+        """
         if self.trust_radius is not None or inverse.ndim == 2:
             return 1
         own = linalg.diagonal(inverse)
-        return jnp.minimum(linalg.ratio(SMALL * own.min(1, keepdims=True), own), 1)
+        usual = jnp.minimum(linalg.ratio(SMALL * own.min(1, keepdims=True), own), 1)
+        if not squashed.any():
+            return usual
+        return jnp.where(squashed & (DECADE * own < 1), linalg.ratio(1, own), usual)
 
     def rates(self, stacks: Stacks, roles: Roles, proposal: Proposal) -> Rates:
         count, feedback, newton = proposal.count, proposal.feedback, proposal.newton

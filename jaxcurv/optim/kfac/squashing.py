@@ -5,7 +5,7 @@ by its input's size gives the start that standardized features would have had. O
 alone: large outputs do little harm there, and may be those of a pretrained model.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ _SQUASHING = {*_BOUNDED, "exp"}
 
 
 class Layers(NamedTuple):
-    """Blocks of a model. Either list is empty if the other is.
+    """Blocks of a model. There are none of either kind unless there are both.
 
     Attributes:
         reading: Those that multiply the features themselves.
@@ -37,8 +37,8 @@ class Layers(NamedTuple):
         least: The smallest share of their weights that a step's rounding error would not swamp.
     """
 
-    reading: list[Place]
-    squashed: list[Place]
+    reading: Sequence[Place] = ()
+    squashed: Sequence[Place] = ()
     least: float = 0
 
 
@@ -66,10 +66,10 @@ def layers(plan: Plan, heads: Collection[str]) -> Layers:
 
     found = places(lambda x, y: y in squashed and not _is_bounded(x))
     if not (found := [x for x in found if x.weight.name not in heads]):
-        return Layers([], [])
+        return Layers()
     moving = downstream(list(walk(model.program.ops)), model.params.values())
     if not (reading := places(lambda x, _: not _sources(x, MOVING) <= moving)):
-        return Layers([], [])
+        return Layers()
     eps = max(float(jnp.finfo(model.params[x.weight.name].aval.dtype).eps) for x in found)
     return Layers(reading, found, linalg.ROUNDING * eps)
 

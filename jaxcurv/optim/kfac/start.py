@@ -18,14 +18,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcurv._core.sharding import replicated, typed_like
-from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim.kfac import squashing
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import FIRST_GAIN, Feedback
-from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.stacks import Named
-from jaxcurv.optim.kfac.steps import StepRule
+from jaxcurv.optim.kfac.stepper import Stepper
 
 
 class Shares(NamedTuple):
@@ -65,18 +63,18 @@ class Start:
     heads: frozenset[str]
     layers: squashing.Layers
     weights: Named
-    part: Array | float = 1
-    tolerance: Array | float = DECADE
+    part: Array | float
+    tolerance: Array | float
 
     @classmethod
-    def of(cls, plan: Plan | None, roles: Roles, rule: StepRule, weights: Named) -> "Start":
-        """It scales nothing unless the `rule` guards, and there is a batch's `plan`."""
-        if plan is None or not rule.guards:
-            return cls(frozenset(), squashing.Layers([], []), weights)
-        heads, part = roles.linear.intersection(weights), rule.batch_part(jnp.asarray(roles.terms))
+    def of(cls, stepper: Stepper, weights: Named) -> "Start":
+        """It scales nothing unless the rule guards."""
+        roles, rule = stepper.roles, stepper.rule
+        heads = roles.linear.intersection(weights if rule.guards else ())
         # Steps from far out overshoot a rectifier's bend, and a guarded cross-entropy is bounded.
         tolerance = 2 if roles.rectified else DECADE + (2 - DECADE) * roles.saturating
-        return cls(heads, squashing.layers(plan, heads), weights, part, tolerance)
+        part = rule.batch_part(jnp.asarray(roles.terms))
+        return cls(heads, stepper.layers, weights, part, tolerance)
 
     def nothing(self, zero: Array) -> Shares:
         """That `zero` for each share."""

@@ -26,6 +26,7 @@ from jaxcurv.optim.kfac.preconditioner import (
     squared_outputs,
 )
 from jaxcurv.optim.kfac.roles import Roles
+from jaxcurv.optim.kfac.squashing import Layers
 from jaxcurv.optim.kfac.stacks import Named, Stacks, row_squares
 from jaxcurv.optim.kfac.steps import Outputs, Proposal, StepRule, given_or
 
@@ -74,6 +75,7 @@ class Stepper:
     schedule: Any
     stacks: Stacks
     roles: Roles
+    layers: Layers
     shards: Shards | None
     masked: Collection[str]
 
@@ -168,8 +170,9 @@ class Stepper:
 
     def _norms(self, squares: Named, inverses: Inverses) -> Array:
         """Each matrix's norm in the trust region, from the `squares` of its rows' lengths."""
-        weighed = {k: self.rule.row_weights(inverses[k]["a"]) * x for k, x in squares.items()}
-        return jnp.sqrt(self.stacks.sums(weighed))
+        squashed = self.stacks.split(self.stacks.each(lambda _, x: x in self.layers.squashed))
+        rows = {k: self.rule.row_weights(inverses[k]["a"], squashed[k]) for k in squares}
+        return jnp.sqrt(self.stacks.sums({k: rows[k] * x for k, x in squares.items()}))
 
     def _times(self, numbers: Array, matrices: Named) -> Named:
         own = self.stacks.split(numbers)

@@ -147,7 +147,7 @@ class StepRule(abc.ABC):
         """What a loss of this size counts for as the first one."""
         return loss
 
-    def row_weights(self, inverse: Array) -> Array | float:
+    def row_weights(self, inverse: Array, squashed: np.ndarray) -> Array | float:
         """How much each row of a stack counts in the trust region, given the damped `A⁻¹`."""
         return 1
 
