@@ -433,9 +433,9 @@ def test_a_first_loss_counts_as_even_odds_at_most_as_far_as_it_saturates(x64):
 
 def test_only_the_rows_of_very_small_inputs_count_less_in_the_chosen_radius():
     inverse = jnp.diag(jnp.array([2.0, 20.0, 2e6, 2e8]))[None]
-    usual, smaller, tiny, tinier = chosen().row_weights(inverse).ravel()
+    usual, smaller, tiny, tinier = chosen().row_weights(inverse, np.False_).ravel()
     assert usual == smaller == 1 and tiny == pytest.approx(100 * tinier)
-    assert chosen(trust_radius=0.1).row_weights(inverse) == 1
+    assert chosen(trust_radius=0.1).row_weights(inverse, np.True_) == 1
 
 
 def test_a_small_batchs_output_layer_regains_its_rate_slowly_after_a_leap(x64):

@@ -20,7 +20,7 @@ from jaxcurv._estimation.passes import outline
 from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import shown
 from jaxcurv.optim import inputs
-from jaxcurv.optim.kfac import small_inputs, sources, squashing
+from jaxcurv.optim.kfac import features, small_inputs, sources
 from jaxcurv.optim.kfac.curvature import Curvature, Occasion, Refresher
 from jaxcurv.optim.kfac.feedback import FIRST_GAIN, Feedback, first_gain
 from jaxcurv.optim.kfac.momentum import Momentum
@@ -28,7 +28,7 @@ from jaxcurv.optim.kfac.preconditioner import Inverses, precondition
 from jaxcurv.optim.kfac.roles import Roles, tables
 from jaxcurv.optim.kfac.sources import Call, Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
-from jaxcurv.optim.kfac.start import Start
+from jaxcurv.optim.kfac.start import Shares, Start
 from jaxcurv.optim.kfac.stepper import Point, Step, Stepper
 from jaxcurv.optim.kfac.steps import StepRule, given_or
 from jaxcurv.optim.kfac.trial import Measured, Trial
@@ -220,7 +220,7 @@ class Descent:
         woken = wakes(old.curvature.inverses, grads, old.momentum)
         curvature = refresher.hurried(old.curvature, woken, old.count)
         picked = curvature.inverses_due < old.curvature.inverses_due
-        start = Start.of(stepper, weights)
+        start = Start.of(stepper, weights, old.curvature.statistics)
         trial = Trial(source, stacks, roles, rule, start, at, picked)
         # Both branches take the step. Compiled, it is traced once for the two.
         take = jax.jit(divided(stepper.step, stepper.shards))
@@ -259,7 +259,7 @@ class Descent:
             schedule=self.schedule,
             stacks=Stacks(source.stacks.layout, source.outline, grads, tables_apart=shards is None),
             roles=roles,
-            layers=squashing.layers(plan, roles.linear) if rule.guards else squashing.Layers(),
+            layers=features.layers(plan, roles.linear) if rule.guards else features.Layers(),
             shards=shards,
             masked=set(selection("mask", self.mask, params)) & grads.keys(),
         )
@@ -278,5 +278,5 @@ class Descent:
         if not stepper.rule.guards:
             return steps
         moves = given_or(self.schedule, at.count, 1) > 0
-        shares = jax.tree.map(lambda x: moves * x, measured.shares)
-        return start.scaled(measured.replaced, shares, steps)
+        heads, inner, rows = measured.shares
+        return start.scaled(measured.replaced, Shares(moves * heads, moves * inner, rows), steps)

@@ -15,6 +15,7 @@ from jaxcurv._core.shards import Shards, pinned
 from jaxcurv._matrices.blocks import Kronecker
 from jaxcurv.optim.kfac import collapse, orthogonal, small_inputs
 from jaxcurv.optim.kfac.curvature import Curvature
+from jaxcurv.optim.kfac.features import Layers
 from jaxcurv.optim.kfac.feedback import Feedback
 from jaxcurv.optim.kfac.momentum import Smoothing
 from jaxcurv.optim.kfac.preconditioner import (
@@ -26,7 +27,6 @@ from jaxcurv.optim.kfac.preconditioner import (
     squared_outputs,
 )
 from jaxcurv.optim.kfac.roles import Roles
-from jaxcurv.optim.kfac.squashing import Layers
 from jaxcurv.optim.kfac.stacks import Named, Stacks, row_squares
 from jaxcurv.optim.kfac.steps import Outputs, Proposal, StepRule, given_or
 

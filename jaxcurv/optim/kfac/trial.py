@@ -83,7 +83,7 @@ class Trial:
         if self.roles.scored:
             return lax.cond(step.good & inverted, lambda: self._of_scores(kept), lambda: kept)
         assert self.source.every_row is not None
-        suspected = self.start.suspected(self.at.count, before, self.source.every_row, kept.shares)
+        suspected = self.start.suspected(self.at, statistics, self.source.every_row, kept.shares)
         first = suspected.any
         measure = functools.partial(self._of_loss, step, statistics, kept, suspected, first)
         return lax.cond((step.good & inverted) | first, measure, lambda: kept)

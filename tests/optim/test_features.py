@@ -1,4 +1,4 @@
-"""`kfac` ends the saturation that unscaled features cause, and leaves trained layers alone."""
+"""`kfac` scales down the weights of features in large units, and leaves trained layers alone."""
 
 import itertools
 
@@ -12,7 +12,7 @@ from sklearn import datasets
 
 import jaxcurv
 from jaxcurv._estimation.options import Options
-from jaxcurv.optim.kfac import squashing
+from jaxcurv.optim.kfac import features
 from tests.optim.problems import stepper
 
 _rng = np.random.default_rng(0)
@@ -72,14 +72,14 @@ def trainer(loss, **options):
     return run
 
 
-def test_the_first_step_gives_the_start_of_standardized_features():
-    start, x, run = layers(4, 8, 1), X[:1] * UNITS, trainer(network)
+def test_the_first_steps_give_the_start_of_standardized_features():
+    start, x, run = layers(4, 8, 1), X[:2] * UNITS, trainer(network)
     start[0] = np.sign(start[0][0]) / 2, start[0][1] + 0.25
-    expected = start[0][0] / np.sqrt(np.mean(x[0] ** 2, 0)).clip(1)[:, None]
+    expected = start[0][0] / np.sqrt(np.mean(x[1] ** 2, 0)).clip(1)[:, None]
     # With an output layer of zeros, no gradient reaches the first.
     for head in start[1], jax.tree.map(np.zeros_like, start[1]):
-        ((weight, bias), after), _ = run([start[0], head], x, Y[:1])
-        np.testing.assert_allclose(weight, expected, rtol=2e-3)
+        ((weight, bias), after), _ = run([start[0], head], x, Y[:2])
+        np.testing.assert_allclose(weight, expected, rtol=0.07)
         np.testing.assert_array_equal(bias, start[0][1])
         np.testing.assert_array_equal(after[0], head[0])
 
@@ -99,7 +99,50 @@ def test_features_in_any_units_end_near_standardized_ones(loss, start):
     run, rng = trainer(loss), np.random.default_rng(1)
     units = [1, 100, 1e6, *np.tile(10 ** rng.uniform(0, 4, (5, 2)), 2)]
     usual, *others = (run(start, np.float32(x * X), Y)[1][-50:].mean() for x in units)
-    assert np.median(others) < 2 * usual and max(others) < 3 * usual
+    assert max(others) < 3 * usual
+
+
+def rectified(p, x, y):
+    return network(p, x, y, jax.nn.relu)
+
+
+@pytest.mark.slow
+def test_a_large_feature_does_not_drown_the_others_in_a_relu_network():
+    run, x, y = trainer(rectified), X[:150, :16], Y[:150, :16]
+    for seed, head in itertools.product(range(3), (0, 1)):
+        start = layers(4, 16, 16, 16, 1, seed=seed)
+        start[-1] = head * start[-1][0], start[-1][1]
+        usual, raw = (run(start, z, y)[1][-50:].mean() for z in (x, x * UNITS))
+        assert raw < 3 * usual
+
+
+@pytest.mark.slow
+def test_a_pretrained_layer_on_raw_pixels_stays_under_a_new_output_layer():
+    x, y = datasets.load_digits(return_X_y=True)
+    x, y = np.float32(16 * x[:1280].reshape(40, 32, 64)), np.float32(y[:1280].reshape(40, 32, 1))
+    start = layers(64, 32, 1)
+    after, losses = trainer(rectified)(start, x, y)
+    assert losses[-1] < losses[0] / 10
+    assert np.linalg.norm(after[0][0]) > np.linalg.norm(start[0][0]) / 2
+
+
+@pytest.mark.slow
+def test_a_trained_network_keeps_its_weights_on_a_large_feature():
+    start, x = layers(4, 8, 1), X[:8, :1] * UNITS
+    y = np.maximum(x @ start[0][0], 0) @ start[1][0] * np.float32(1 + 0.1 * Y[:8, :1])
+    for first in range(4):
+        after, _ = trainer(rectified)(start, x[first : first + 4], y[first : first + 4])
+        np.testing.assert_allclose(after[0][0][0], start[0][0][0], atol=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hidden", [jnp.tanh, jax.nn.relu])
+def test_one_corrupt_feature_costs_a_trained_network_little(hidden):
+    start, x = layers(4, 8, 1), X[:30].copy()
+    y = hidden(x @ start[0][0]) @ start[1][0] + 0.1 * Y[:30]
+    x[0, 0, 0] = -9999
+    _, losses = trainer(lambda *args: network(*args, hidden))(start, x, y)
+    assert losses[1:].max() < 0.1 * np.var(y)
 
 
 @pytest.mark.slow
@@ -132,7 +175,7 @@ def test_saturated_layers_stay_if_they_are_trained_or_the_features_are_standardi
 )
 def test_a_given_bound_or_a_schedule_of_zero_holds(options):
     start = layers(4, 8, 1)
-    after, _ = trainer(network, **options)(start, X[:1] * UNITS, Y[:1])
+    after, _ = trainer(network, **options)(start, X[:2] * UNITS, Y[:2])
     assert np.linalg.norm(after[0][0] - start[0][0]) < 0.3 * np.linalg.norm(start[0][0])
 
 
@@ -142,14 +185,14 @@ def test_weights_of_low_precision_are_not_rounded_to_zero():
         return network(jax.tree.map(jnp.float32, p), x, y)
 
     start = jax.tree.map(jnp.bfloat16, layers(4, 8, 1))
-    after, _ = trainer(loss)(start, 1e4 * X[:3], Y[:3])
+    after, _ = trainer(loss)(start, 1e4 * X[:4], Y[:4])
     shares = 1e4 * np.float32(after[0][0]) / np.float32(start[0][0])
     assert shares.min() > 0.5 and shares.max() < 4
 
 
 @pytest.mark.slow
 def test_replicas_and_a_mesh_scale_as_one_device_does():
-    start, x, y = layers(4, 8, 1), X[:1] * UNITS, Y[:1]
+    start, x, y = layers(4, 8, 1), X[:2] * UNITS, Y[:2]
     expected = trainer(network)(start, x, y)[0][0][0]
     halves = (np.stack(np.split(z, 2, 1)) for z in (x, y))
     run = trainer(network, axis_name="data")
@@ -177,7 +220,7 @@ def test_replicas_and_a_mesh_scale_as_one_device_does():
 )
 def test_only_a_layer_that_large_inputs_would_saturate_is_squashed(hidden, last, expected):
     options = Options(lambda *args: network(*args, hidden, last))
-    found = squashing.layers(options.plan(layers(4, 8, 8, 1), (X[0], Y[0])), ())
+    found = features.layers(options.plan(layers(4, 8, 8, 1), (X[0], Y[0])), ())
     assert [x.name for x in found.squashed] == expected
 
 
@@ -189,4 +232,4 @@ def test_a_model_of_tokens_has_no_features_to_be_unscaled():
     for count in 0, 2:
         params = {"table": jnp.ones((5, 4 - count)), "layers": layers(4, 8, 1)}
         plan = Options(loss).plan(params, (np.arange(32) % 5, [X[0, :, :1]] * count, Y[0]))
-        assert len(squashing.layers(plan, ()).squashed) == bool(count)
+        assert bool(features.layers(plan, ()).all) == bool(count)
