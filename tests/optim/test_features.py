@@ -224,6 +224,13 @@ def test_only_a_layer_that_large_inputs_would_saturate_is_squashed(hidden, last,
     assert [x.name for x in found.squashed] == expected
 
 
+@pytest.mark.parametrize("convert", [lambda x: x, jnp.float32])
+def test_integers_are_features_too(convert):
+    options = Options(lambda p, x, y: network(p, convert(x), y))
+    found = features.layers(options.plan(layers(4, 8, 1), (np.uint8(abs(X[0])), Y[0])), {"1/0"})
+    assert [x.name for x in (*found.reading, *found.squashed)] == ["0/0", "0/0"]
+
+
 def test_a_model_of_tokens_has_no_features_to_be_unscaled():
     def loss(p, ids, features, y):
         x = jnp.concatenate([p["table"][ids], *features], 1)

@@ -21,7 +21,7 @@ from jaxcurv._matrices import sums
 from jaxcurv._matrices.layout import Place
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv._tracing.constants import literal
-from jaxcurv._tracing.graph import Node, downstream, has_derivative, walk
+from jaxcurv._tracing.graph import Node, before, downstream, has_derivative, walk
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.preconditioner import squared_outputs
 from jaxcurv.optim.kfac.roles import MOVING, SUMMING
@@ -106,9 +106,11 @@ def _sources(node: Node, names: set[str]) -> set[Node]:
     """The arrays, other than mere numbers, that operations of these `names` make into `node`."""
 
     def passes(x: Node) -> bool:
-        return bool(x.links or (x.op and x.op.name in names))
+        # Features may come as integers, and so may the indices that pick among real arrays.
+        whole = jnp.issubdtype(before(x, "convert_element_type").aval.dtype, jnp.integer)
+        return not whole and bool(x.links or (x.op and x.op.name in names))
 
-    return {x for x in _behind([node], passes) if not passes(x) and literal(x) is None}
+    return {x for x in {node} | _behind([node], passes) if not passes(x) and literal(x) is None}
 
 
 def _behind(roots: Iterable[Node], follow: Callable[[Node], bool]) -> set[Node]:
