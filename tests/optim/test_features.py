@@ -136,6 +136,15 @@ def test_a_trained_network_keeps_its_weights_on_a_large_feature():
 
 
 @pytest.mark.slow
+def test_a_network_that_explains_less_than_half_of_its_targets_is_trained_too():
+    start, x, run = layers(4, 8, 1), X[:40] * UNITS, trainer(rectified)
+    signal = np.maximum(x @ start[0][0], 0) @ start[1][0]
+    noise = np.random.default_rng(1).choice([-1.1, 1.1], signal.shape) * np.mean(signal**2) ** 0.5
+    x, y = (np.float32(z).reshape(5, 256, -1) for z in (x, signal + noise))
+    assert run(start, x, y)[1].max() < 1.1 * np.mean(noise**2)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden", [jnp.tanh, jax.nn.relu])
 def test_one_corrupt_feature_costs_a_trained_network_little(hidden):
     start, x = layers(4, 8, 1), X[:30].copy()

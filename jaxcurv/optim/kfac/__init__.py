@@ -180,8 +180,8 @@ def kfac(
     Args:
         learning_rate: A number or a schedule. By default steps start short, and grow to Newton's
             while successive gradients agree, within the two bounds below. The factors are then
-            refreshed less often than `scale_by_kfac`'s. Unless a bound is given, an output layer
-            that starts far worse than zeros is first scaled down, at a pace of its own.
+            refreshed less often than `scale_by_kfac`'s. Unless a bound is given, weights that
+            start far too large for the features or the targets are first scaled down.
         schedule: Multiplies each step and its learning rate. Pass one that falls from 1 to 0 if you
             know the number of steps. Without it, chosen steps shorten as `1/√steps`.
         momentum: The decay of the sum of gradients. By default it rises to 0.9. With no

@@ -201,11 +201,8 @@ class Descent:
         roles = Roles.of(plan, grads, source.plan is not None, self.scaling.options.axis_name)
         if not self.scaling.options.for_steps:
             roles = dataclasses.replace(roles, separate=frozenset())
-        refresher, stepper = (
-            self.scaling.refresher,
-            self._stepper(source, plan, roles, params, grads),
-        )
-        rule, stacks = stepper.rule, stepper.stacks
+        stepper = self._stepper(source, plan, roles, params, grads)
+        refresher, rule, stacks = self.scaling.refresher, stepper.rule, stepper.stacks
         rows = replicated(source.stacks.rows)(old.curvature.statistics).max()
         scales = rule.damping_scale(roles, old.feedback), rule.batch_part(rows)
         loss = old.feedback.scale if rule.guards else None

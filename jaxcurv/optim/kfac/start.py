@@ -107,12 +107,14 @@ class Start:
     def judged(self, suspected: Shares, losses: Iterable[Array], count: Array) -> Shares:
         """What to take, given the `losses` with and without the `whole` of what is `suspected`.
 
-        Inner layers are trained, and stay, if they have halved the loss; a `part` of a batch must
-        show more. Shares start small, since one batch may be odd. Targets that are all zero tell
-        nothing of an output layer, and a loss that has overflowed exceeds any.
+        Inner layers are trained, and stay, if they take a tenth off the loss. Where saturation may
+        leave them stuck for good they must halve it, and a `part` of a batch must show more.
+        Shares start small, since one batch may be odd. Targets that are all zero tell nothing of
+        an output layer, and a loss that has overflowed exceeds any.
         """
         own, at_zero = losses
-        trained = at_zero - own > (1 - jnp.sqrt(self.part) / 2) * abs(at_zero)
+        left = 1 / 2 if self.layers.squashed else 1 - 1 / DECADE
+        trained = at_zero - own > (1 - left * jnp.sqrt(self.part)) * abs(at_zero)
         inner = jnp.where(suspected.inner & ~trained, jnp.where(count > 0, 1, FIRST_GAIN), 0)
         powers = jnp.log10(jnp.where(jnp.isnan(own), jnp.inf, own) / abs(at_zero))
         share = jnp.minimum(FIRST_GAIN * (count + 1) * powers, 1 / 2)
