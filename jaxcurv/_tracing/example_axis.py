@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jaxcurv._core import compat
 from jaxcurv._tracing import axes, rules
 from jaxcurv._tracing.axes import BROADCASTING
-from jaxcurv._tracing.graph import Node, Op, Program, downstream, has_derivative, walk
+from jaxcurv._tracing.graph import Node, Op, Program, has_derivative, walk
 from jaxcurv._tracing.model import Model
 
 _ROOTS = {"rsqrt", "sqrt", "pow"}
@@ -126,10 +126,6 @@ class _Derivatives:
         self.pullback = functools.cache(self._pullback)
         self.reach = functools.cache(self._reach)
 
-    @functools.cached_property
-    def active(self) -> set[Node]:
-        return downstream(list(walk(self.model.program.ops)), self.model.params.values())
-
     def __call__(self, node: Node, claim: Claim) -> Iterator[tuple[Node, Claim]]:
         if not has_derivative(node):
             return
@@ -148,7 +144,7 @@ class _Derivatives:
         return {x for op in calls if not rules.is_own(op) for x in op.bodies[0].inputs}
 
     def _varied(self, op: Op) -> list[int]:
-        return [i for i, x in enumerate(op.inputs) if x.inexact and x in self.active]
+        return [i for i, x in enumerate(op.inputs) if x.inexact and x in self.model.dependent]
 
     def _pullback(self, op: Op) -> Program | None:
         return rules.pullback(op, self._varied(op), self.model.axis_env)

@@ -56,6 +56,11 @@ class Model:
         """What the marks' outputs and targets need. Regularisers and `aux` are not among it."""
         return needed([mark.emit.outputs[0] for mark in self.marks] + writes(self.program))
 
+    @functools.cached_property
+    def dependent(self) -> set[Node]:
+        """The parameters, and every value that is computed from them."""
+        return graph.downstream(list(walk(self.program.ops)), self.params.values())
+
     @property
     def param_values(self) -> dict[str, Array]:
         return {name: jnp.asarray(self.values[node]) for name, node in self.params.items()}

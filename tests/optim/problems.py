@@ -1,10 +1,13 @@
-"""A small classifier, and a way to train it, for the optimizers' tests."""
+"""Small models, and ways to train them, for the optimizers' tests."""
+
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+import jaxcurv
 from jaxcurv.losses import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 _rng = np.random.default_rng(0)
@@ -28,6 +31,22 @@ def masked_loss(p, x, y, mask):
     return jnp.sum(losses(p, x, y) * mask) / jnp.maximum(mask.sum(), 1)
 
 
+def new_layers(rng, *sizes):
+    """Weights and biases between layers of these `sizes`."""
+    pairs = itertools.pairwise(sizes)
+    return [(np.float32(rng.normal(size=(m, n)) / m**0.5), np.zeros(n, "f")) for m, n in pairs]
+
+
+def dense(layer, x):
+    return x @ layer[0] + layer[1][None]
+
+
+def mlp(layers, x, hidden=jax.nn.relu):
+    for layer in layers[:-1]:
+        x = hidden(dense(layer, x))
+    return dense(layers[-1], x)
+
+
 def stepper(tx, loss_fn=loss_fn):
     """`(params, state), batch → (params, state), loss`."""
 
@@ -49,6 +68,18 @@ def train(tx, steps, loss_fn=loss_fn, params=PARAMS, args=(X, Y)):
 
     (params, state), history = jax.jit(run)(params, args)
     return params, state, np.asarray(history, np.float64)
+
+
+def trainer(loss, **options):
+    """`params, *batches →` the last parameters of `kfac`, and each batch's loss before its step."""
+
+    @jax.jit
+    def run(params, *batches):
+        tx = jaxcurv.kfac(loss, jax.tree.map(lambda x: x[0], batches), **options)
+        (params, _), losses = jax.lax.scan(stepper(tx, loss), (params, tx.init(params)), batches)
+        return params, losses
+
+    return run
 
 
 def flat(tree):

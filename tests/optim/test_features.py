@@ -13,7 +13,7 @@ from sklearn import datasets
 import jaxcurv
 from jaxcurv._estimation.options import Options
 from jaxcurv.optim.kfac import features
-from tests.optim.problems import stepper
+from tests.optim.problems import dense, mlp, new_layers, trainer
 
 _rng = np.random.default_rng(0)
 X = np.float32(_rng.normal(size=(300, 32, 4)))
@@ -22,19 +22,11 @@ UNITS = np.float32([1e4, 1, 30, 0.5])
 
 
 def layers(*sizes, seed=0):
-    rng = np.random.default_rng(seed)
-    pairs = itertools.pairwise(sizes)
-    return [(np.float32(rng.normal(size=(m, n)) / m**0.5), np.zeros(n, "f")) for m, n in pairs]
-
-
-def dense(layer, x):
-    return x @ layer[0] + layer[1][None]
+    return new_layers(np.random.default_rng(seed), *sizes)
 
 
 def network(p, x, y, hidden=jnp.tanh, last=lambda z: z):
-    for layer in p[:-1]:
-        x = hidden(dense(layer, x))
-    return ((last(dense(p[-1], x)) - y) ** 2).mean()
+    return ((last(mlp(p, x, hidden)) - y) ** 2).mean()
 
 
 def recurrent(p, x, y):
@@ -58,18 +50,6 @@ def guarded(p, x, y):
     odds = jax.nn.softmax(dense(p[1], jax.nn.relu(dense(p[0], x))))
     labels = jax.nn.one_hot((y[:, 0] > 0) + 0, 10)
     return -(labels * jnp.log(odds + 1e-7)).sum(1).mean()
-
-
-def trainer(loss, **options):
-    """Gives the last parameters, and each batch's loss before its step."""
-
-    @jax.jit
-    def run(params, x, y):
-        tx = jaxcurv.kfac(loss, (x[0], y[0]), **options)
-        (params, _), losses = jax.lax.scan(stepper(tx, loss), (params, tx.init(params)), (x, y))
-        return params, losses
-
-    return run
 
 
 def test_the_first_steps_give_the_start_of_standardized_features():

@@ -1,39 +1,26 @@
 """On its defaults, `kfac` fits a model whose outputs pass through a link, in any units."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
-import jaxcurv
-from tests.optim.problems import stepper
+from tests.optim.problems import mlp, new_layers, trainer
 
 
 def errors(link, batch, cases, hidden=(), each=lambda z, y: (z - y) ** 2):
     """The last losses over the noise's, for each `(features' unit, targets' unit, seed)`."""
 
-    def loss(params, x, y):
-        for w, b in params[:-1]:
-            x = jax.nn.relu(x @ w + b[None])
-        return each(link(x @ params[-1][0] + params[-1][1][None]), y).mean()
-
-    @jax.jit
-    def last(params, x, y):
-        tx = jaxcurv.kfac(loss, (x[0], y[0]))
-        return jax.lax.scan(stepper(tx, loss), (params, tx.init(params)), (x, y))[1][-100:].mean()
+    run = trainer(lambda params, x, y: each(link(mlp(params, x)), y).mean())
 
     def one(features, targets, seed):
         rng = np.random.default_rng(seed)
         x, noise = rng.normal(size=(1000, batch, 8)), 0.2 * rng.normal(size=(1000, batch, 2))
         mean = np.maximum(x @ rng.normal(size=(8, 2)) / 3 + 2, 0)
-        sizes = itertools.pairwise((8, *hidden, 2))
-        params = [(rng.normal(size=(m, n)) / m**0.5, np.zeros(n)) for m, n in sizes]
         y = targets * (mean + noise)
-        found = last(*jax.tree.map(np.float32, (params, features * x, y)))
-        return found / each(targets * mean, y)[-100:].mean()
+        _, losses = run(new_layers(rng, 8, *hidden, 2), np.float32(features * x), np.float32(y))
+        return losses[-100:].mean() / each(targets * mean, y)[-100:].mean()
 
     return np.array([one(*case) for case in cases])
 

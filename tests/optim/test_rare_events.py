@@ -1,7 +1,5 @@
 """On its defaults, `kfac` fits labels and targets that are absent from most batches."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,15 +8,13 @@ import pytest
 
 import jaxcurv
 from tests.optim import tasks
-from tests.optim.problems import stepper
+from tests.optim.problems import mlp, new_layers, stepper, trainer
 
 STEPS, BATCH, INPUTS = 3000, 32, 20
 
 
 def logits(params, x):
-    for w, b in params[:-1]:
-        x = jax.nn.relu(x @ w + b[None])
-    return (x @ params[-1][0] + params[-1][1][None])[:, 0]
+    return mlp(params, x)[:, 0]
 
 
 def loss_fn(params, x, y):
@@ -31,8 +27,7 @@ def fit(hidden, shift):
     x = np.float32(rng.normal(size=(STEPS * BATCH, INPUTS)))
     chance = jax.nn.sigmoid(x[:, 0] + x[:, 1] - shift)
     y = np.float32(rng.random(len(x)) < chance)
-    sizes = itertools.pairwise((INPUTS, *hidden, 1))
-    start = [(np.float32(rng.normal(size=s) / s[0] ** 0.5), np.zeros(s[1], "f")) for s in sizes]
+    start = new_layers(rng, INPUTS, *hidden, 1)
     fall = optax.linear_schedule(1.0, 0.0, STEPS)
     tx = jaxcurv.kfac(loss_fn, (x[:BATCH], y[:BATCH]), schedule=fall)
     batches = x.reshape(STEPS, BATCH, -1), y.reshape(STEPS, BATCH)
@@ -67,20 +62,14 @@ def test_rare_targets_in_a_small_batch_are_predicted_near_their_mean(name, hidde
     def loss(params, x, y):
         return tasks.loss_fn(shape, params, x, [y], [1.0], 0.0)
 
-    @jax.jit
-    def predicted(start, x, y):
-        tx = jaxcurv.kfac(loss, (x[0], y[0]), schedule=optax.linear_schedule(1.0, 0.0, steps))
-        (params, _), _ = jax.lax.scan(stepper(tx, loss), (start, tx.init(start)), (x, y))
-        for w, b in params[:-1]:
-            x = hidden(x @ w + b[None, None])
-        return link(x @ params[-1][0] + params[-1][1][None, None]).mean()
+    run = trainer(loss, schedule=optax.linear_schedule(1.0, 0.0, steps))
 
     def share(seed):
         rng = np.random.default_rng(seed)
         x = rng.normal(size=(steps, batch, 8))
         y = rng.poisson(rate, (steps, batch, 3)) * mean / rate
-        sizes = itertools.pairwise((8, *[16, 16] * bool(hidden), 3))
-        start = [(rng.normal(size=s) / s[0] ** 0.5, np.zeros(s[1])) for s in sizes]
-        return predicted(*jax.tree.map(np.float32, (start, x, y))) / mean
+        start = new_layers(rng, 8, *[16, 16] * bool(hidden), 3)
+        params, _ = run(start, np.float32(x), np.float32(y))
+        return link(mlp(params, x.reshape(-1, 8), hidden)).mean() / mean
 
     assert 0.5 < np.mean([share(seed) for seed in range(4)]) < 1.4

@@ -1,7 +1,5 @@
 """On its defaults, `kfac` learns from features as they come."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +9,7 @@ from sklearn import datasets
 
 import jaxcurv
 from tests.optim import tasks
-from tests.optim.problems import stepper
+from tests.optim.problems import new_layers, stepper
 
 STEPS, BATCH = 500, 32
 
@@ -38,8 +36,7 @@ def train(load, hidden, scales):
 
     rng, found = np.random.default_rng(0), []
     for scale in scales:
-        shapes = itertools.pairwise(sizes)
-        start = [(np.float32(rng.normal(0, s[0] ** -0.5, s)), np.zeros(s[1], "f")) for s in shapes]
+        start = new_layers(rng, *sizes)
         found.append(run(start, x * scale, rng.integers(len(x), size=(STEPS, BATCH))))
     return np.transpose(found)
 
@@ -97,8 +94,7 @@ def test_noise_does_not_grow_the_weights_of_an_input_before_it_wakes_for_good(sh
         x = rng.normal(size=(tasks.STEPS, shape.batch, 8))
         x[:600, :, -1] *= 1e-5
         y = tasks.labels(shape.losses[0], x @ rng.normal(size=(8, 3)) / 2, rng, 1.0)
-        sizes = itertools.pairwise((8, *[16, 16] * bool(shape.hidden), 3))
-        params = [(rng.normal(size=s) / s[0] ** 0.5, np.zeros(s[1])) for s in sizes]
+        params = new_layers(rng, 8, *[16, 16] * bool(shape.hidden), 3)
         arrays = jax.tree.map(np.float32, (params, x, [y], [1], 0, 1))
         found = tasks.losses(shape, "scheduled", 0.0, *arrays)
         assert found[600:].max() < 3 * found[0]

@@ -1,7 +1,5 @@
 """On its defaults, `kfac` fits targets in any units."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +8,7 @@ import pytest
 
 import jaxcurv
 from jaxcurv.losses import convex
-from tests.optim.problems import stepper
+from tests.optim.problems import mlp, new_layers, stepper, trainer
 
 UNITS = np.float32([1, 1e2, 1e4])
 GGN = {"mode": "curvature_prop_GGN"}
@@ -22,22 +20,11 @@ def unexplained(each, units, batch, hidden=(), **options):
     x = rng.normal(size=(1000, batch, 8))
     z = (np.tanh(x) if hidden else x) @ rng.normal(size=(8, 3)) / 2
     y = np.array(units) * (z + 0.1 * rng.normal(size=z.shape))
-    sizes = itertools.pairwise((8, *hidden, 3))
-    params = [(rng.normal(size=(m, n)) / m**0.5, np.zeros(n)) for m, n in sizes]
-    params, x, y = jax.tree.map(np.float32, (params, x, y))
-
-    def model(params, x):
-        for w, b in params[:-1]:
-            x = jax.nn.relu(x @ w + b[None])
-        return x @ params[-1][0] + params[-1][1][None]
-
-    def loss(params, x, y):
-        return each(model(params, x), y).mean()
-
-    tx = jaxcurv.kfac(loss, (x[0], y[0]), **options)
-    (params, _), _ = jax.lax.scan(stepper(tx, loss), (params, tx.init(params)), (x, y))
+    x, y = np.float32(x), np.float32(y)
+    run = trainer(lambda params, x, y: each(mlp(params, x), y).mean(), **options)
+    params, _ = run(new_layers(rng, 8, *hidden, 3), x, y)
     x, y = x.reshape(-1, 8), y.reshape(-1, 3)
-    return np.mean((model(params, x) - y) ** 2, 0) / np.mean(y**2, 0)
+    return np.mean((mlp(params, x) - y) ** 2, 0) / np.mean(y**2, 0)
 
 
 def _cauchy(key, z):
@@ -132,11 +119,10 @@ def test_one_corrupt_target_does_not_steer_the_steps_that_follow():
     x = np.float32(rng.normal(size=(450, 32, 8)))
     y = np.float32(x @ rng.normal(size=(8, 3)) / 2 + 0.1 * rng.normal(size=(450, 32, 3)))
     params = [np.float32(rng.normal(size=(m, n)) / m**0.5) for m, n in [(8, 32), (32, 3)]]
-    tx = jaxcurv.kfac(loss, (x[0], y[0]))
+    run = trainer(loss)
 
-    @jax.jit
     def final(targets):
-        (fitted, _), _ = jax.lax.scan(stepper(tx, loss), (params, tx.init(params)), (x, targets))
+        fitted, _ = run(params, x, targets)
         return loss(fitted, x.reshape(-1, 8), y.reshape(-1, 3))
 
     assert final(jnp.array(y).at[350, 0, 0].set(1e8)) < 1.2 * final(y)

@@ -12,7 +12,7 @@ from jaxcurv.losses import gaussian_negative_log_likelihood as marked
 from jaxcurv.optim.kfac import variances
 from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.sizes import sizes
-from tests.optim.problems import stepper
+from tests.optim.problems import mlp, new_layers, stepper, trainer
 
 
 def plain(mean, y, log_variance):
@@ -30,19 +30,14 @@ def excess(each, unit, batch, hidden=(), shared=False):
     deviations = 0.1 * unit * np.exp(spreads / 6 * (not shared))
     noise = rng.normal(size=means.shape)
     y = unit * means / 2 + deviations * noise
-    shapes = zip((8, *hidden), (*hidden, 2 if shared else 4), strict=True)
-    layers = [(rng.normal(size=(m, n)) / m**0.5, np.zeros(n)) for m, n in shapes]
+    layers = new_layers(rng, 8, *hidden, 2 if shared else 4)
     params, x, y = jax.tree.map(np.float32, ((layers, np.zeros(2) if shared else None), x, y))
 
     def loss(params, x, y):
-        (*inner, (head, bias)), own = params
-        for w, b in inner:
-            x = jax.nn.relu(x @ w + b[None])
-        z = x @ head + bias[None]
+        z, own = mlp(params[0], x), params[1]
         return each(z[:, :2], y, own[None] if shared else z[:, 2:]).mean()
 
-    tx = jaxcurv.kfac(loss, (x[0], y[0]))
-    (params, _), _ = jax.lax.scan(stepper(tx, loss), (params, tx.init(params)), (x, y))
+    params, _ = trainer(loss)(params, x, y)
     least = noise**2 / 2 + np.log(deviations * np.sqrt(2 * np.pi))
     return loss(params, x[-100:].reshape(-1, 8), y[-100:].reshape(-1, 2)) - least[-100:].mean()
 

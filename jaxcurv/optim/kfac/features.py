@@ -21,7 +21,8 @@ from jaxcurv._matrices import sums
 from jaxcurv._matrices.layout import Place
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv._tracing.constants import literal
-from jaxcurv._tracing.graph import Node, before, downstream, has_derivative, walk
+from jaxcurv._tracing.graph import Node, before, has_derivative
+from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.preconditioner import squared_outputs
 from jaxcurv.optim.kfac.roles import MOVING, SUMMING
@@ -63,12 +64,6 @@ class Layers(NamedTuple):
 def layers(plan: Plan, heads: Collection[str]) -> Layers:
     """Those of `plan`, whose output layers are `heads`."""
     model = plan.model
-    outputs = [mark.emit.inputs[0] for mark in model.marks]
-    live = _behind(outputs, has_derivative)
-    ends = [x.op for x in live if x.op and has_derivative(x) and not _keeps_size(x)]
-    others = [x for op in ends if op.name not in _SQUASHING for x in op.inputs]
-    squashed = _behind([op.inputs[0] for op in ends if op.name in _SQUASHING], _keeps_size)
-    squashed -= _behind(outputs + others, _keeps_size)
 
     def places(accepts: Callable[[Node, Node], bool]) -> list[Place]:
         return [
@@ -82,12 +77,22 @@ def layers(plan: Plan, heads: Collection[str]) -> Layers:
             )
         ]
 
-    moving = downstream(list(walk(model.program.ops)), model.params.values())
-    if not (reading := places(lambda x, _: not _sources(x, MOVING) <= moving)):
+    if not (reading := places(lambda x, _: not _sources(x, MOVING) <= model.dependent)):
         return Layers()
+    squashed = _squashed(model)
     found = places(lambda x, y: y in squashed and not _is_bounded(x))
     eps = max(jnp.finfo(model.params[x.weight.name].aval.dtype).eps for x in reading + found)
     return Layers(reading, found, linalg.ROUNDING * float(eps))
+
+
+def _squashed(model: Model) -> set[Node]:
+    """The arrays that go only to a squashing function, with nothing on the way to shrink them."""
+    outputs = [mark.emit.inputs[0] for mark in model.marks]
+    live = _behind(outputs, has_derivative)
+    ends = [x.op for x in live if x.op and has_derivative(x) and not _keeps_size(x)]
+    others = [x for op in ends if op.name not in _SQUASHING for x in op.inputs]
+    squashed = _behind([op.inputs[0] for op in ends if op.name in _SQUASHING], _keeps_size)
+    return squashed - _behind(outputs + others, _keeps_size)
 
 
 def _keeps_size(node: Node) -> bool:

@@ -9,7 +9,7 @@ flat, an output layer's steps are too long.
 from typing import NamedTuple
 
 from jaxcurv._tracing import views
-from jaxcurv._tracing.graph import CONTROL_FLOW, Node, Op, before, downstream, needed, walk
+from jaxcurv._tracing.graph import CONTROL_FLOW, Node, Op, before, needed
 from jaxcurv._tracing.model import Model
 from jaxcurv._tracing.terms import Mark, profiles
 from jaxcurv.optim.kfac import variances
@@ -27,8 +27,7 @@ class Links(NamedTuple):
 
 def links(model: Model) -> Links:
     """Only what leaves each output to itself may lie between a bend and a loss."""
-    moving = downstream(list(walk(model.program.ops)), model.params.values())
-    cancelling = variances.cancelling(model)
+    moving, cancelling = model.dependent, variances.cancelling(model)
     found, pending, seen = Links(set(cancelling), set()), list(map(outputs, model.marks)), set()
     while pending:
         node = pending.pop()

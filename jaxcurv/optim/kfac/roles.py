@@ -126,7 +126,7 @@ def _linear(model: Model, affine: set[Op]) -> frozenset[str]:
         elif node.op is not None and node.op.name in _PRODUCTS:
             x, y = node.op.inputs[:2]
             for own, other in [(x, y)] if node.op.name == "div" else [(x, y), (y, x)]:
-                if (is_weight(own) and not is_weight(other)) or not params & needed([other]):
+                if (is_weight(own) and not is_weight(other)) or other not in model.dependent:
                     pending.append(own)
             others += [x for x in node.op.inputs if x not in pending]
         elif node not in params:

@@ -22,12 +22,12 @@ def cancelling(model: Model) -> set[Op]:
     The deviation may have a constant floor. A softplus is left out: in large units it is a ReLU,
     and an output layer's long steps would take some deviations to zero.
     """
-    params, found = set(model.params.values()), set()
+    found = set()
     behind = needed(_log_variances(model).values(), lambda x: bool(x.op and x.op.name in _BETWEEN))
     for log in (x.op for x in behind if isinstance(x, Node) and x.op and x.op.name == "log"):
         chain = [log]
         while chain[-1] is log or chain[-1].name in _BETWEEN:
-            moving = [x for x in chain[-1].inputs if params & needed([x])]
+            moving = [x for x in chain[-1].inputs if x in model.dependent]
             if len(set(moving)) != 1 or moving[0].op is None:
                 break
             chain.append(moving[0].op)
