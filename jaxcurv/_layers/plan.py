@@ -114,9 +114,12 @@ class Plan:
         nodes = {name: self.model.params[name] for name in self.names}
         unused = [name for name, node in nodes.items() if node.size and node not in live]
         if unused and not allowed:
+            others = needed(x.z for x in self.model.unmarked if not x.penalty)
+            used = any(nodes[name] in others for name in unused)
+            remedy = "Other terms do. Mark every term of the loss" if used else "Remove them"
             raise ValueError(
                 f"No marked or recognised loss depends on these parameters:{trees.listing(unused)}"
-                "Remove them, or pass allow_unused=True to give them zero curvature."
+                f"{remedy}, or pass allow_unused=True to give them zero curvature."
             )
         return unused
 

@@ -205,6 +205,18 @@ def needed(roots: Iterable[Node | Op], follow: Callable[[Node], bool] = lambda n
     return live
 
 
+def behind(roots: Iterable[Node], follow: Callable[[Node], bool]) -> set[Node]:
+    """The real arrays behind `roots`. Unlike `needed`, it looks into calls with a custom rule."""
+    found, pending = set(), list(roots)
+    while pending:
+        node = pending.pop()
+        if node.inexact and node not in found:
+            found.add(node)
+            if follow(node):
+                pending += node.links or (node.op.inputs if node.op else [])
+    return found
+
+
 def before(node: Node, *names: str) -> Node:
     """The value from which operations of these `names`, each of one operand, lead to `node`."""
     while node.op and node.op.name in names:

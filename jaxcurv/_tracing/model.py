@@ -62,6 +62,12 @@ class Model:
         return graph.downstream(list(walk(self.program.ops)), self.params.values())
 
     @property
+    def unmarked(self) -> list[Term]:
+        """The terms that give no curvature."""
+        marked = [mark.term for mark in self.marks]
+        return [x for x in self.terms if x not in marked]
+
+    @property
     def param_values(self) -> dict[str, Array]:
         return {name: jnp.asarray(self.values[node]) for name, node in self.params.items()}
 

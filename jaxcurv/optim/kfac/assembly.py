@@ -25,7 +25,7 @@ from jaxcurv.optim.kfac.curvature import Curvature, Occasion, Refresher
 from jaxcurv.optim.kfac.feedback import FIRST_GAIN, Feedback, first_gain
 from jaxcurv.optim.kfac.momentum import Momentum
 from jaxcurv.optim.kfac.preconditioner import Inverses, precondition
-from jaxcurv.optim.kfac.roles import Roles, tables
+from jaxcurv.optim.kfac.roles import Roles, picks, tables
 from jaxcurv.optim.kfac.sources import Call, Source
 from jaxcurv.optim.kfac.stacks import Named, Stacks
 from jaxcurv.optim.kfac.start import Shares, Start
@@ -137,7 +137,8 @@ class Scaling:
     def update(self, grads: Named, state: Any, *given: Any) -> tuple[Named, Any]:
         source = self.source(grads, Call(*given))
         inputs.check_state(state.curvature.statistics, source.outline)
-        roles = Roles(tables(source.plan)) if source.plan else Roles()
+        plan, axis_name = source.plan, self.options.axis_name
+        roles = Roles(tables(plan), picks(plan, axis_name)) if plan else Roles()
         now = Occasion(state.count, state.key, grads, roles)
         curvature, finite = self.refresher.update(state.curvature, source, now, lambda *x: x[:2])
         shards = Shards.of(list(grads.values()))
@@ -205,8 +206,8 @@ class Descent:
         refresher, rule, stacks = self.scaling.refresher, stepper.rule, stepper.stacks
         rows = replicated(source.stacks.rows)(old.curvature.statistics).max()
         scales = rule.damping_scale(roles, old.feedback), rule.batch_part(rows)
-        loss = old.feedback.scale if rule.guards else None
-        now = Occasion(old.count, old.key, grads, roles, *scales, loss)
+        feedback = old.feedback if rule.guards else None
+        now = Occasion(old.count, old.key, grads, roles, *scales, feedback)
         smoothing = self.momentum.at(old.count, rule.curvature_left(roles, old.feedback))
         far_off = rule.far_off(roles, old.feedback)
         smoothing = self.momentum.shortened(smoothing, far_off, old.momentum, grads)

@@ -180,7 +180,14 @@ class ChosenRate(steps.StepRule):
         least = jnp.minimum(gain, 1) * _steadiness(proposal)
         least *= jnp.sqrt(self.batch_part(proposal.rows * left))
         quiet = jnp.clip(stride * jnp.sqrt(_fullness(proposal)), least, 1)
-        return RADIUS * quiet * jnp.sqrt(left / layers)
+        radius = RADIUS * quiet * jnp.sqrt(left / layers)
+        if not roles.depths:
+            return radius
+        # Each use counts as a layer. Near an exact fit, hardly any damping would keep the weights
+        # of idle units from drifting until they explode.
+        depths = stacks.each(lambda _, x: roles.depths.get(x.weight.name, 1)).astype(radius.dtype)
+        exact = jnp.where(depths > 1, proposal.feedback.remaining**0.25, 1)
+        return radius * exact / np.sqrt(depths)
 
     def _contrast(self, stacks: Stacks, roles: Roles, proposal: Proposal, gain: Array) -> Array:
         """An output layer's row whose gradient is only noise gets the radius of a batch of one.

@@ -12,7 +12,9 @@ from jax import Array, lax
 from jaxcurv._core import checks, kernels, linalg
 from jaxcurv._core.sharding import replicated
 from jaxcurv._matrices.sums import Statistics
+from jaxcurv.optim.kfac import stand_ins
 from jaxcurv.optim.kfac.damping import Damping, Evidence
+from jaxcurv.optim.kfac.feedback import Feedback
 from jaxcurv.optim.kfac.preconditioner import FactorInverses, Inverses, decoupled
 from jaxcurv.optim.kfac.roles import Roles
 from jaxcurv.optim.kfac.running import Average, RunningFactors
@@ -59,10 +61,10 @@ class Occasion(NamedTuple):
         count: The steps taken.
         key: The data of the random key.
         grads: The gradient.
-        roles: Those of the parameters. Where there is no step rule, only the tables are named.
+        roles: Those of the parameters. With no step rule, only what is looked up is named.
         damping_scale: The step rule's multiplier of a chosen damping.
         part: How much of a whole batch this one counts for. Chosen periods shrink by its root.
-        loss: Its scale, if the output layers' damping is to go by it.
+        feedback: The measured losses, if the curvature and the damping are to go by them.
     """
 
     count: Array  # type: ignore[assignment]
@@ -71,7 +73,7 @@ class Occasion(NamedTuple):
     roles: Roles
     damping_scale: Any = 1.0
     part: Any = 1
-    loss: Any = None
+    feedback: Feedback | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +166,7 @@ class Refresher:
                 "weight": jnp.where(fresh | source.ready, new.weight, jnp.inf),
                 "scale": now.damping_scale,
                 "slope": slope,
-                "loss": now.loss,
+                "loss": now.feedback and now.feedback.scale,
                 # It is told from the factors, so it is unknown before the first.
                 "part": jnp.where(state.weight > 0, now.part, 1),
                 "penalty": source.penalty() if self.damping.given is None else {},
@@ -191,6 +193,10 @@ class Refresher:
         count = now.count
         key = jax.random.fold_in(jax.random.wrap_key_data(now.key, impl="threefry2x32"), count)
         old, batch = Average(state.statistics, state.weight), source.estimate(key)
+        if now.feedback and now.roles.partial and source.plan and self.damping.given is None:
+            loss = jnp.maximum(abs(source.loss()), now.feedback.recent_loss)
+            raised = functools.partial(stand_ins.raised, source.stacks)
+            batch = replicated(raised, like=batch)(batch, slope, loss)
         update = replicated(self.running.update, like=(old, count, count, count))
         new, sound, counts, rise = update(old, batch, slope, now.part)
         # A part of a batch enters the average slowly, so the next one comes sooner while it rises.

@@ -88,6 +88,10 @@ class Damping:
         # is alike in all directions, where damping slows the weak inputs and the light losses most.
         less = jnp.where(stacks.among(evidence.roles.linear), jnp.sqrt(evidence.part), 1)
         chosen = share * SHARE * evidence.scale * less * means
+        if picks := evidence.roles.picks:
+            # Each such entry is damped as a table's row is. The trace is all picks' curvature.
+            counts = stacks.each(lambda _, x: picks.get(x.weight.name, np.inf))
+            chosen = jnp.maximum(chosen, LOOKUPS * trace_a * trace_g / counts.astype(trace_g.dtype))
         penalty = jnp.zeros_like(chosen)
         if evidence.penalty:
             among = np.stack([stacks.among({name}) for name in evidence.penalty])

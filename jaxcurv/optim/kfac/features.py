@@ -8,7 +8,7 @@ its input's size gives the start that standardized features would have had.
 Other large outputs are left alone. They do little harm, and may be a pretrained model's.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -21,15 +21,13 @@ from jaxcurv._matrices import sums
 from jaxcurv._matrices.layout import Place
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv._tracing.constants import literal
-from jaxcurv._tracing.graph import Node, before, has_derivative
+from jaxcurv._tracing.graph import Node, before, behind, has_derivative
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.preconditioner import squared_outputs
+from jaxcurv.optim.kfac.recurrences import BOUNDED, SQUASHING
 from jaxcurv.optim.kfac.roles import MOVING, SUMMING
 from jaxcurv.optim.kfac.stacks import Named
-
-_BOUNDED = {"tanh", "logistic", "erf", "atan"}
-_SQUASHING = {*_BOUNDED, "exp"}
 
 
 class Layers(NamedTuple):
@@ -88,11 +86,11 @@ def layers(plan: Plan, heads: Collection[str]) -> Layers:
 def _squashed(model: Model) -> set[Node]:
     """The arrays that go only to a squashing function, with nothing on the way to shrink them."""
     outputs = [mark.emit.inputs[0] for mark in model.marks]
-    live = _behind(outputs, has_derivative)
+    live = behind(outputs, has_derivative)
     ends = [x.op for x in live if x.op and has_derivative(x) and not _keeps_size(x)]
-    others = [x for op in ends if op.name not in _SQUASHING for x in op.inputs]
-    squashed = _behind([op.inputs[0] for op in ends if op.name in _SQUASHING], _keeps_size)
-    return squashed - _behind(outputs + others, _keeps_size)
+    others = [x for op in ends if op.name not in SQUASHING for x in op.inputs]
+    squashed = behind([op.inputs[0] for op in ends if op.name in SQUASHING], _keeps_size)
+    return squashed - behind(outputs + others, _keeps_size)
 
 
 def _keeps_size(node: Node) -> bool:
@@ -104,7 +102,7 @@ def _keeps_size(node: Node) -> bool:
 
 
 def _is_bounded(node: Node) -> bool:
-    return all(x.op and x.op.name in _BOUNDED for x in _sources(node, {*MOVING, *SUMMING, "mul"}))
+    return all(x.op and x.op.name in BOUNDED for x in _sources(node, {*MOVING, *SUMMING, "mul"}))
 
 
 def _sources(node: Node, names: set[str]) -> set[Node]:
@@ -115,19 +113,7 @@ def _sources(node: Node, names: set[str]) -> set[Node]:
         whole = jnp.issubdtype(before(x, "convert_element_type").aval.dtype, jnp.integer)
         return not whole and bool(x.links or (x.op and x.op.name in names))
 
-    return {x for x in {node} | _behind([node], passes) if not passes(x) and literal(x) is None}
-
-
-def _behind(roots: Iterable[Node], follow: Callable[[Node], bool]) -> set[Node]:
-    """The real arrays behind `roots`. Unlike `needed`, it looks into calls with a custom rule."""
-    found, pending = set(), list(roots)
-    while pending:
-        node = pending.pop()
-        if node.inexact and node not in found:
-            found.add(node)
-            if follow(node):
-                pending += node.links or (node.op.inputs if node.op else [])
-    return found
+    return {x for x in {node} | behind([node], passes) if not passes(x) and literal(x) is None}
 
 
 def excess(found: Layers, statistics: Statistics, weights: Named, part: Array | float) -> Array:

@@ -4,11 +4,15 @@ That is a clip or a soft cap far from zero, a `log_softmax` before a cross-entro
 such as a softplus. As an inner layer, the one before would take thousands of small batches to reach
 large targets, and would never be scaled down. A sigmoid or an exponential is left out: where it is
 flat, an output layer's steps are too long.
+
+An `identity_loss` marks losses and not outputs, so the loss function itself lies between. What has
+no unit of its own, such as `abs` or a sum, counts as a link there.
 """
 
 from typing import NamedTuple
 
 from jaxcurv._tracing import views
+from jaxcurv._tracing.families import IDENTITY
 from jaxcurv._tracing.graph import CONTROL_FLOW, Node, Op, before, needed
 from jaxcurv._tracing.model import Model
 from jaxcurv._tracing.terms import Mark, profiles
@@ -16,6 +20,8 @@ from jaxcurv.optim.kfac import variances
 
 _AFFINE = {"add", "sub", "neg", "mul", "div", "select_n", "pad", "gather", "dynamic_slice"}
 _AFFINE |= {*views.RULES}
+_UNITLESS = {"abs", "max", "min", "clamp", "square", "integer_pow", "sqrt"}
+_UNITLESS |= {"reduce_sum", "reduce_max", "reduce_min"}
 
 
 class Links(NamedTuple):
@@ -27,8 +33,16 @@ class Links(NamedTuple):
 
 def links(model: Model) -> Links:
     """Only what leaves each output to itself may lie between a bend and a loss."""
-    moving, cancelling = model.dependent, variances.cancelling(model)
-    found, pending, seen = Links(set(cancelling), set()), list(map(outputs, model.marks)), set()
+    cancelling = variances.cancelling(model)
+    found = Links(set(cancelling), set())
+    for mark in model.marks:
+        _follow(mark, model.dependent, cancelling, found)
+    return found
+
+
+def _follow(mark: Mark, moving: set[Node], cancelling: set[Op], found: Links) -> None:
+    """Adds those of `mark` to `found`."""
+    pending, seen = [outputs(mark)], set()
     while pending:
         node = pending.pop()
         if node in seen or node not in moving:
@@ -44,9 +58,15 @@ def links(model: Model) -> Links:
             pending.append(base)
         elif node.links:
             pending += node.links
+        elif node.op and mark.loss is IDENTITY and _has_no_unit(node.op):
+            found.affine.add(node.op)
+            pending += node.op.inputs
         elif node.op and (node.op.name in _AFFINE or node.op in cancelling):
             pending += node.op.inputs
-    return found
+
+
+def _has_no_unit(op: Op) -> bool:
+    return op.name in _UNITLESS or (op.name == "mul" and op.inputs[0] is op.inputs[1])
 
 
 def outputs(mark: Mark) -> Node:

@@ -1,17 +1,28 @@
 """What the step rule needs to know of the model, read off its trace."""
 
+import collections
 import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxcurv._core import replicas
 from jaxcurv._layers.plan import Plan
 from jaxcurv._tracing import axes, views
-from jaxcurv._tracing.families import GAUSSIAN
-from jaxcurv._tracing.graph import CONTROL_FLOW, Node, Op, before, downstream, lengths, needed, walk
+from jaxcurv._tracing.families import GAUSSIAN, IDENTITY
+from jaxcurv._tracing.graph import (
+    CONTROL_FLOW,
+    Node,
+    Op,
+    before,
+    behind,
+    downstream,
+    lengths,
+    needed,
+    walk,
+)
 from jaxcurv._tracing.model import Model
-from jaxcurv.optim.kfac import links, saturation, variances
+from jaxcurv.optim.kfac import links, recurrences, saturation, variances
 
 _JOINING = {"concatenate", "stack", "pad", "dynamic_update_slice", "scatter", "select_n"}
 # These mask a missing target.
@@ -31,12 +42,16 @@ class Roles:
 
     Attributes:
         tables: The parameters whose rows are looked up.
+        picks: For those of which the batch picks single entries, as in `bias[user]`, how many.
+        depths: Those of `recurrences.depths`.
         linear: Those in which the marked outputs are affine, such as an output layer's, but for
             their `links`.
+        last: Those, and the layers that an `identity_loss` follows with no other in between.
         terms: The number of marked losses in a batch, over all replicas, padding included.
         scored: Whether a marked loss is a score function, whose value says nothing about a step.
         saturating: The share of the losses whose curvature vanishes as they fall.
         penalised: Whether the loss has a penalty on the parameters.
+        partial: Whether it has another term that gives no curvature.
         separate: The `linear` ones whose outputs each have a loss of their own, so `G` is diagonal.
         variances: The numbers of the marks that are normal likelihoods with a learned variance.
         rectified: The `linear` ones behind a rectifier. An output that falls below its bend on all
@@ -44,11 +59,15 @@ class Roles:
     """
 
     tables: frozenset[str] = frozenset()
+    picks: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    depths: Mapping[str, int] = dataclasses.field(default_factory=dict)
     linear: frozenset[str] = frozenset()
+    last: frozenset[str] = frozenset()
     terms: int = 1
     scored: bool = False
     saturating: Any = 0
     penalised: bool = False
+    partial: bool = False
     separate: frozenset[str] = frozenset()
     variances: tuple[int, ...] = ()
     rectified: frozenset[str] = frozenset()
@@ -68,14 +87,18 @@ class Roles:
         ops = [mark.op for mark in plan.model.marks]
         terms = sum(math.prod(lengths(op.scans)) * op.outputs[0].size for op in ops)
         affine, rectifying = links.links(plan.model)
-        linear = _linear(plan.model, affine)
+        linear, inside = _linear(plan.model, affine), _inside_losses(plan.model)
         return cls(
             tables=tables(plan),
+            picks=picks(plan, axis_name),
+            depths=recurrences.depths(plan.model),
             linear=linear,
+            last=_linear(plan.model, affine | inside) if inside else linear,
             terms=terms * replicas.replica_count(axis_name),
             scored=any(mark.loss.scored for mark in plan.model.marks),
             saturating=saturation.share(plan.model, weighed, axis_name),
             penalised=any(term.penalty for term in plan.model.terms),
+            partial=any(not x.penalty for x in plan.model.unmarked),
             separate=_separate(plan.model, linear, affine),
             variances=variances.learned(plan.model, trained),
             rectified=linear - (_linear(plan.model, affine - rectifying) if rectifying else linear),
@@ -91,10 +114,35 @@ def tables(plan: Plan) -> frozenset[str]:
     )
 
 
+def picks(plan: Plan, axis_name: replicas.AxisName) -> dict[str, int]:
+    """How many entries the batch picks, over all replicas, from parameters that are no layer."""
+    model, found = plan.model, collections.Counter[str]()
+    ops, names = walk(model.program.ops), {model.params[k]: k for k in plan.probed}
+    lookups = [op for op in ops if op.name in _PICKING and _origin(op.inputs[0]) in names]
+    data = set(model.program.inputs).difference(model.params.values())
+    for op in lookups:
+        if math.prod(op.params["slice_sizes"]) == 1 and not data.isdisjoint(needed(op.inputs[1:])):
+            count = math.prod(lengths(op.scans)) * op.outputs[0].size
+            found[names[_origin(op.inputs[0])]] += count * replicas.replica_count(axis_name)
+    return dict(+found)
+
+
 def _origin(node: Node) -> Node:
     """The value that `node` only rearranges, or that control flow passes on to it."""
     node = before(node, *_REARRANGING)
     return _origin(node.links[0]) if len(node.links) == 1 else node
+
+
+def _inside_losses(model: Model) -> set[Op]:
+    """The operations from each `identity_loss` back to the first that multiplies by a weight."""
+    params = set(model.params.values())
+
+    def passes(node: Node) -> bool:
+        factors = node.op.inputs if node.op and node.op.name in _PRODUCTS else []
+        return node in model.dependent and params.isdisjoint(map(_origin, factors))
+
+    found = behind([x.emit.inputs[0] for x in model.marks if x.loss is IDENTITY], passes)
+    return {x.op for x in found if x.op and not x.links and passes(x)}
 
 
 def _linear(model: Model, affine: set[Op]) -> frozenset[str]:

@@ -17,7 +17,6 @@ from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv._tracing.families import GAUSSIAN
 from jaxcurv._tracing.marks import Loss
 from jaxcurv._tracing.model import Model
-from jaxcurv._tracing.terms import Term
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.saturation import even_odds
 from jaxcurv.optim.kfac.stacks import Named
@@ -87,13 +86,7 @@ def sizes(model: Model, learned: tuple[int, ...], step: Named, axes: replicas.Ax
 
 def _is_known(model: Model) -> bool:
     """Whether each term is a penalty, or a mark with a usual form."""
-    return all(x.loss.value for x in model.marks) and all(x.penalty for x in _unmarked(model))
-
-
-def _unmarked(model: Model) -> list[Term]:
-    """The terms that give no curvature."""
-    marked = [mark.term for mark in model.marks]
-    return [x for x in model.terms if x not in marked]
+    return all(x.loss.value for x in model.marks) and all(x.penalty for x in model.unmarked)
 
 
 def _sum(weights: Array, values: Array) -> Array:
@@ -109,7 +102,7 @@ def _excess(loss: Loss, outputs: Array, *targets: Array) -> Array:
 
 def _penalty(model: Model, params: Named) -> Any:
     """That of the penalties that are no marks."""
-    terms = _unmarked(model)
+    terms = model.unmarked
     return abs(model.alone(terms)(params) - model.alone([])(params)) if terms else 0
 
 

@@ -64,6 +64,13 @@ class Source:
     axis_name: replicas.AxisName = None
     every_row: Callable[[], Statistics] | None = None
 
+    def loss(self) -> Array:
+        """The batch's."""
+        assert self.plan is not None
+        model = self.plan.model
+        found = channels_last(model.total)(model.param_values)[0]
+        return jax.lax.stop_gradient(replicas.pmean(found, self.axis_name))
+
     def penalty(self) -> Named:
         """The mean diagonal curvature, by parameter, of the penalties that are in no factor."""
         model = self.plan and self.plan.model

@@ -1,5 +1,6 @@
-"""Cotangents to step by, for losses whose own curvature is not in the units of their Hessian."""
+"""The curvature to step by, for losses whose own curvature is not in the units of their Hessian."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,13 @@ from jax import Array, lax
 
 from jaxcurv._core import linalg, replicas
 from jaxcurv._estimation.passes import Passes
+from jaxcurv._matrices import sums
+from jaxcurv._matrices.sums import Statistics
 from jaxcurv._tracing.families import IDENTITY
 from jaxcurv._tracing.marks import Noise
 from jaxcurv.optim.kfac import secant
+from jaxcurv.optim.kfac.damping import DECADE
+from jaxcurv.optim.kfac.stacks import Stacks
 
 
 def directions(passes: Passes, key: Array, any_scale: bool) -> Callable[[Any], list[Array]]:
@@ -42,6 +47,19 @@ def directions(passes: Passes, key: Array, any_scale: bool) -> Callable[[Any], l
 
     rules = [stand_in(number) for number in range(len(passes.outputs))]
     return lambda index: [rule(s, index) for rule, s in zip(rules, usual(index), strict=True)]
+
+
+def raised(stacks: Stacks, batch: Statistics, slope: Array, loss: Array) -> Statistics:
+    """A `batch`'s statistics, with a multiple of `G` in place of the terms that give no curvature.
+
+    A loss that is zero at best has `‖g‖² ≤ 2 · loss · tr H`. The multiple is that by which the
+    factors fall short of this, and up to ten times more, since the bound is a loose one.
+    """
+    trace = jnp.sum(math.prod(stacks.traces(stacks.factors(batch))))
+    short = linalg.ratio(slope * linalg.ratio(slope, trace), 2 * loss).clip(1)
+    times = short * short.clip(max=DECADE)
+    times = jnp.where(jnp.isfinite(times), times, 1)
+    return sums.map_part(lambda x: times.astype(x.dtype) * x, sums.of_cotangents, batch)
 
 
 def spread(losses: Array, weights: Array, axis_name: replicas.AxisName) -> Array:

@@ -5,7 +5,8 @@ features, or beside tiny targets, give outputs that are too large by powers of t
 trust region come down from there slowly: a logit's or Huber's loss has no curvature so far out, and
 a log rate's changes by `e` for each unit. But the outputs are affine in those weights and the loss
 is convex in the outputs, so smaller weights are better. With a learned variance or one of the
-`links` that holds only in part, and the same is done.
+`links` that holds only in part, and the same is done. So it is for the last layers under an
+`identity_loss`, if the gradient agrees: normalised outputs gain nothing from smaller weights.
 """
 
 import dataclasses
@@ -49,6 +50,7 @@ class Start:
 
     Attributes:
         heads: The names of its output layers' parameters.
+        convex: Whether the loss is taken to be so in those.
         layers: Those whose weights may be too large for its features.
         weights: The trained parameters.
         part: How much of a whole batch the terms of its loss count for.
@@ -58,6 +60,7 @@ class Start:
     """
 
     heads: frozenset[str]
+    convex: bool
     layers: features.Layers
     weights: Named
     part: Array | float
@@ -68,13 +71,13 @@ class Start:
     def of(cls, stepper: Stepper, weights: Named, before: Statistics) -> "Start":
         """With the statistics `before` this step. It scales nothing unless the rule guards."""
         roles, rule = stepper.roles, stepper.rule
-        heads = roles.linear.intersection(weights if rule.guards else ())
+        heads = roles.last.intersection(weights if rule.guards else ())
         # Steps from far out overshoot a rectifier's bend, and a guarded cross-entropy is bounded.
         tolerance = 2 if roles.rectified else DECADE + (2 - DECADE) * roles.saturating
         part = rule.batch_part(jnp.asarray(roles.terms))
         layers = stepper.layers
         unseen = not layers.squashed and sum(before[x.name]["rows"].sum() for x in layers.all) == 0
-        return cls(heads, layers, weights, part, tolerance, unseen)
+        return cls(heads, heads <= roles.linear, layers, weights, part, tolerance, unseen)
 
     def nothing(self, zero: Array) -> Shares:
         """That `zero` for each share."""
@@ -104,7 +107,7 @@ class Start:
         heads = early & (unmeasured | at.feedback.risen) & bool(self.heads)
         return Shares(heads & ~inner, inner, rows)
 
-    def judged(self, suspected: Shares, losses: Iterable[Array], count: Array) -> Shares:
+    def judged(self, suspected: Shares, losses: Iterable[Array], at: Point) -> Shares:
         """What to take, given the `losses` with and without the `whole` of what is `suspected`.
 
         Inner layers are trained, and stay, if they take a tenth off the loss. Where saturation may
@@ -112,13 +115,17 @@ class Start:
         Shares start small, since one batch may be odd. Targets that are all zero tell nothing of
         an output layer, and a loss that has overflowed exceeds any.
         """
-        own, at_zero = losses
+        (own, at_zero), count = losses, at.count
         left = 1 / 2 if self.layers.squashed else 1 - 1 / DECADE
         trained = at_zero - own > (1 - left * jnp.sqrt(self.part)) * abs(at_zero)
         inner = jnp.where(suspected.inner & ~trained, jnp.where(count > 0, 1, FIRST_GAIN), 0)
         powers = jnp.log10(jnp.where(jnp.isnan(own), jnp.inf, own) / abs(at_zero))
         share = jnp.minimum(FIRST_GAIN * (count + 1) * powers, 1 / 2)
         large = suspected.heads & (at_zero != 0) & (powers > jnp.log10(self.tolerance))
+        if not self.convex:
+            # A convex loss would have `gᵀW ≥ own - at_zero`.
+            slope = sum(jnp.sum(at.grads[k] * self.weights[k]) for k in sorted(self.heads))
+            large &= ~(DECADE * slope < own - at_zero) | jnp.isinf(own)
         heads, rows = jnp.where(large, share, 0), suspected.rows
         return Shares(heads.astype(rows.dtype), inner.astype(rows.dtype), rows)
 

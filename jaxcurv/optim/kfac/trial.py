@@ -114,7 +114,7 @@ class Trial:
         new = self._taken_in(old, size, scale + found.unit, ratio, step.good)
         if not self.rule.guards:
             return new
-        shares = self.start.judged(suspected, found.compared, self.at.count)
+        shares = self.start.judged(suspected, found.compared, self.at)
         shrunk = shares.any
         refused = step.good & ~first & before.refuses(size, after - loss)
         feedback = keep_unless(refused, before.halved(), new.feedback)
