@@ -320,7 +320,7 @@ def rates(rule, loss=1.0, rows=4.0, saturating=0, linear=(), scored=False, **giv
         orthogonal=np.full(1, given.pop("orthogonal", False)),
         **{k: jnp.full(1, x) for k, x in (numbers | given | {"rows": rows}).items()},
     )
-    roles = Roles(frozenset(), frozenset(linear), terms, scored, saturating)
+    roles = Roles(linear=frozenset(linear), terms=terms, scored=scored, saturating=saturating)
     return rule.for_roles(roles).rates(STACKS, roles, proposal)
 
 
@@ -392,7 +392,7 @@ def test_shrinking_offsets_the_growth_from_a_noisy_step(x64):
 
 def test_the_damping_falls_with_a_squared_error_and_outlasts_a_cross_entropys_curvature():
     def scale(recent, saturating):
-        roles = Roles(frozenset(), frozenset(), 1, False, saturating)
+        roles = Roles(saturating=saturating)
         return chosen().damping_scale(roles, Feedback(*jnp.float32([2, recent, 1])))
 
     assert scale(2, 0) == scale(2, 1) == scale(50, 1) == 1
@@ -404,7 +404,7 @@ def test_the_damping_falls_with_a_squared_error_and_outlasts_a_cross_entropys_cu
 
 def test_steady_gradients_count_against_a_fall_in_curvature_unless_the_batch_is_small():
     def left(gain, terms):
-        roles = Roles(frozenset(), frozenset(), terms, False, 1)
+        roles = Roles(terms=terms, saturating=1)
         return chosen().curvature_left(roles, Feedback(*jnp.float32([1, 1e-3, gain])))
 
     assert_close([left(0.5, 1000), left(9, 32), left(9, 1000)], [0.01, 0.01, 0.03], 1e-5)
@@ -424,7 +424,7 @@ def test_even_odds_are_the_cross_entropies_at_outputs_of_zero():
 
 def test_a_first_loss_counts_as_even_odds_at_most_as_far_as_it_saturates(x64):
     def scale(loss, saturating):
-        roles = Roles(frozenset(), frozenset(), 1, False, saturating)
+        roles = Roles(saturating=saturating)
         return chosen().loss_scale(jnp.array(loss), roles, jnp.array(2.0))
 
     assert_close([scale(200.0, share) for share in (0, 0.5, 1)], [200, 20, 2])
