@@ -61,6 +61,12 @@ class Model:
         """The parameters, and every value that is computed from them."""
         return graph.downstream(list(walk(self.program.ops)), self.params.values())
 
+    @functools.cached_property
+    def batched(self) -> set[Node]:
+        """The other inputs, and every value that is computed from them."""
+        data = set(self.program.inputs).difference(self.params.values())
+        return graph.downstream(list(walk(self.program.ops)), data)
+
     @property
     def unmarked(self) -> list[Term]:
         """The terms that give no curvature."""

@@ -11,10 +11,11 @@ from tests.optim.problems import trainer
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("repeats", [32, 4])
-def test_the_effects_of_users_and_items_are_fitted_to_the_noise(repeats):
+@pytest.mark.parametrize(("repeats", "pad"), [(32, 0), (4, 0), (32, 1)])
+def test_the_effects_of_users_and_items_are_fitted_to_the_noise(repeats, pad):
     def loss(p, user, item, y):
-        return jnp.mean((p["mean"] + p["user"][user] + p["item"][item] - y) ** 2)
+        users = jnp.pad(p["user"], (0, pad)) if pad else p["user"]
+        return jnp.mean((p["mean"] + users[user] + p["item"][item] - y) ** 2)
 
     rng = np.random.default_rng(0)
     user = rng.integers(200, size=(1000, 128 // repeats)).repeat(repeats, 1)
@@ -33,6 +34,8 @@ def test_the_effects_of_users_and_items_are_fitted_to_the_noise(repeats):
         (lambda b, ids: jax.vmap(lambda i: b[i])(ids), 6),
         (lambda b, ids: jax.lax.map(lambda i: b[i], ids), 6),
         (lambda b, ids: b.reshape(3, 3)[ids // 3, ids % 3], 6),
+        (lambda b, ids: (2 * b - b.mean()).at[0].set(0)[ids], 6),
+        (lambda b, ids: jnp.tanh(b).reshape(3, 3)[ids // 3].sum(1), 18),
         (lambda b, ids: b[np.arange(6)[::-1]] * ids, 0),
         (lambda b, ids: b[0] * ids, 0),
     ],

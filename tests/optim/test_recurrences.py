@@ -35,6 +35,7 @@ def depths(model, params):
     [
         (lambda w, h: jax.nn.relu(h @ w), True),
         (lambda w, h: h + 0.1 * jax.nn.gelu(h @ w.T), True),
+        (lambda w, h: h @ (jnp.eye(4) + 0.1 * jnp.tril(w)), True),
         (lambda w, h: jnp.tanh(h @ w), False),
         (lambda w, h: h * jax.nn.sigmoid(h @ w), False),
         (lambda w, h: h + X[0] @ w, False),

@@ -42,7 +42,7 @@ class Roles:
 
     Attributes:
         tables: The parameters whose rows are looked up.
-        picks: For those of which the batch picks single entries, as in `bias[user]`, how many.
+        picks: For others from which the batch picks, as in `bias[user]`, how many numbers.
         depths: Those of `recurrences.depths`.
         linear: Those in which the marked outputs are affine, such as an output layer's, but for
             their `links`.
@@ -115,15 +115,19 @@ def tables(plan: Plan) -> frozenset[str]:
 
 
 def picks(plan: Plan, axis_name: replicas.AxisName) -> dict[str, int]:
-    """How many entries the batch picks, over all replicas, from parameters that are no layer."""
+    """How many numbers the batch picks, over all replicas, from each parameter that is no layer.
+
+    Those are entries or rows: of the parameter, or of what is made of it with no data.
+    """
     model, found = plan.model, collections.Counter[str]()
-    ops, names = walk(model.program.ops), {model.params[k]: k for k in plan.probed}
-    lookups = [op for op in ops if op.name in _PICKING and _origin(op.inputs[0]) in names]
-    data = set(model.program.inputs).difference(model.params.values())
-    for op in lookups:
-        if math.prod(op.params["slice_sizes"]) == 1 and not data.isdisjoint(needed(op.inputs[1:])):
+    names = {model.params[k]: k for k in plan.probed if model.params[k].size > 1}
+    for op in (op for op in walk(model.program.ops) if names and op.name in _PICKING):
+        table, *ids = op.inputs
+        by_batch = table not in model.batched and not model.batched.isdisjoint(ids)
+        if by_batch and sum(n > 1 for n in op.params["slice_sizes"]) < 2:
             count = math.prod(lengths(op.scans)) * op.outputs[0].size
-            found[names[_origin(op.inputs[0])]] += count * replicas.replica_count(axis_name)
+            for node in names.keys() & needed([table]):
+                found[names[node]] += count * replicas.replica_count(axis_name)
     return dict(+found)
 
 
