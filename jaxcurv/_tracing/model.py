@@ -163,6 +163,22 @@ class Model:
         kind(needed(self.program.outputs) | self.live).run(self.program, scope)
         return read(scope, self.program.outputs[0]), *self._emitted(scope)
 
+    def of_only(self, names: Collection[str]) -> Callable[[Mapping[str, Array]], Array]:
+        """The total as a function of some parameters. What does not depend on them is run once."""
+        (total, *_), every = self.program.outputs, self.program.ops
+        evaluator = Evaluator(needed([total, *writes(self.program)]))
+        later = graph.downstream(list(walk(every)), [self.params[name] for name in names])
+        again = [op for op in every if any(later.intersection(x.outputs) for x in walk([op]))]
+        early = evaluator.run(Program([], [x for x in every if x not in again], []), self._scope())
+
+        def evaluate(params: Mapping[str, Array]) -> Array:
+            own: dict = {
+                self.params[k]: x.astype(self.params[k].aval.dtype) for k, x in params.items()
+            }
+            return read(evaluator.run(Program([], again, []), {**early, **own}), total)
+
+        return evaluate
+
     def only(self, terms: Iterable[Term]) -> "Model":
         """The same, with curvature from `terms`."""
         return dataclasses.replace(self, marks=[x.mark for x in terms])

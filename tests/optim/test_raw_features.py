@@ -8,6 +8,7 @@ import pytest
 from sklearn import datasets
 
 import jaxcurv
+from jaxcurv.optim.kfac import roles
 from tests.optim import tasks
 from tests.optim.problems import new_layers, stepper
 
@@ -259,8 +260,11 @@ def test_a_measured_step_that_ruins_its_batch_is_shortened_until_it_does_not():
 
 
 @pytest.mark.parametrize(("batch", "favoured"), [(1, True), (32, False)])
-def test_a_small_batchs_bias_takes_counts_far_above_the_predicted_rate(batch, favoured):
+def test_a_small_batchs_bias_takes_counts_far_above_the_predicted_rate(
+    batch, favoured, monkeypatch
+):
     """The features tell nothing of the counts. A whole batch has too little noise to matter."""
+    monkeypatch.setattr(roles, "_exponents", lambda _: ())  # A search would move the bias first.
 
     def loss(p, x, y):
         z = x @ p["w"] + p["b"]

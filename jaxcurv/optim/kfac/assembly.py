@@ -277,4 +277,6 @@ class Descent:
             return steps
         moves = given_or(self.schedule, at.count, 1) > 0
         heads, inner, rows = measured.shares
-        return start.scaled(measured.replaced, Shares(moves * heads, moves * inner, rows), steps)
+        shares = Shares(moves * heads, moves * inner, rows)
+        shifts = {k: moves * x for k, x in measured.shifts.items()}
+        return start.scaled(measured.replaced, shares, shifts, steps)

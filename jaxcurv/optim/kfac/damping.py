@@ -125,14 +125,18 @@ def _by_output(
 ) -> dict[str, Kronecker]:
     """`shifts`, with less for a separate output whose curvature is steadily far below the others'.
 
-    That of a target in large units is, if the loss divides it by its scale.
+    That of a target in large units is, if the loss divides it by its scale or its learned variance.
+    Curvature that depends on a prediction varies more by batch than an input's variance does.
     """
     found, rows, penalties = dict(shifts), stacks.split(evidence.rows), stacks.split(penalty)
-    for k, own in stacks.split(stacks.among(evidence.roles.separate) & ~stacks.is_vector).items():
+    offset = stacks.each(lambda _, x: x.bias is not None and x.bias.name in evidence.roles.offsets)
+    apart = (stacks.among(evidence.roles.separate) | offset) & ~stacks.is_vector
+    for k, own in stacks.split(apart).items():
         if own.any() and (width := factors[k].g.shape[1]) > 1:
             now, before = (linalg.diagonal(x[k].g) for x in (factors, evidence.before))
             moments = (now, jnp.zeros_like(now)), (before, jnp.zeros_like(now))
-            share = _shares(*moments, np.array(width), own & False, evidence.weight, rows[k])
+            known = *moments, np.array(width), own & False, evidence.weight, rows[k]
+            share = _shares(*known, least=1 / DECADE, most=DECADE)
             a, g = shifts[k].a, shifts[k].g
             least = linalg.ratio(penalties[k], a.min(1, keepdims=True))
             found[k] = Kronecker(a, jnp.where(own, jnp.clip(share * g, least, g), g))
@@ -188,13 +192,21 @@ def _on_inputs(
 
 
 def _shares(
-    now: tuple, before: tuple, widths: np.ndarray, biased: np.ndarray, weight: Array, rows: Array
+    now: tuple,
+    before: tuple,
+    widths: np.ndarray,
+    biased: np.ndarray,
+    weight: Array,
+    rows: Array,
+    least: float = 1 / 2,
+    most: float = 3 / 2,
 ) -> Array:
     """The share of its factor's damping that each input gets, from `A`'s diagonal and last row.
 
     One input with a large scale or shift sets the mean eigenvalue, and would drown the others. So
     an input whose variance is far below that mean gets less, but only if the variance is the same
-    from batch to batch: a rare input has a small variance too, until it next occurs.
+    from batch to batch: a rare input has a small variance too, until it next occurs. So a new
+    batch's must be between `least` and `most` times the running one.
 
     Separate outputs are treated alike, by `G`'s diagonal, with no means and no bias.
     """
@@ -213,7 +225,8 @@ def _shares(
     # A constant's may pass that by chance, which is costly only if the input is small too.
     faint = DECADE * squares < squares.sum(1, keepdims=True) / widths
     resolved = variances > jnp.where(faint, DECADE**2, 1) * rounding
-    steady = resolved & (abs(variances - earlier) * weight < earlier / 2)
+    change = (variances - earlier) * weight
+    steady = resolved & (jnp.maximum(change / (most - 1), change / (least - 1)) < earlier)
     steady |= ~resolved.any(1, keepdims=True) & ~bias & (squares > 0) & (rows > 1)
     # A few rows agree by chance.
     steady &= weight * rows > DECADE / 2

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from jaxcurv._core import replicas
 from jaxcurv._layers.plan import Plan
 from jaxcurv._tracing import axes, views
+from jaxcurv._tracing.constants import literal
 from jaxcurv._tracing.families import GAUSSIAN, IDENTITY
 from jaxcurv._tracing.graph import (
     CONTROL_FLOW,
@@ -22,6 +23,7 @@ from jaxcurv._tracing.graph import (
     walk,
 )
 from jaxcurv._tracing.model import Model
+from jaxcurv._tracing.terms import Mark
 from jaxcurv.optim.kfac import links, recurrences, saturation, variances
 
 _JOINING = {"concatenate", "stack", "pad", "dynamic_update_slice", "scatter", "select_n"}
@@ -33,6 +35,7 @@ SUMMING |= {"scatter-add", "scatter_add", "fft", "real", "imag"}
 _PICKING = {"gather", "dynamic_slice"}
 MOVING = {*_REARRANGING, *_PICKING, *_JOINING, *CONTROL_FLOW}
 _ELEMENTWISE = {"add", "add_any", "sub", "neg", "mul", "div"}
+_EXPONENTIAL = {"exp", "exp2", "expm1", "log", "log1p"}
 _PRODUCTS = {"mul", "div", *axes.PRODUCTS}
 
 
@@ -46,7 +49,8 @@ class Roles:
         depths: Those of `recurrences.depths`.
         linear: Those in which the marked outputs are affine, such as an output layer's, but for
             their `links`.
-        last: Those, and the layers that an `identity_loss` follows with no other in between.
+        last: Those, and the last layers under an `identity_loss` or an exponential.
+        offsets: The biases among those in which the loss is exponential, cross-entropies aside.
         terms: The number of marked losses in a batch, over all replicas, padding included.
         scored: Whether a marked loss is a score function, whose value says nothing about a step.
         saturating: The share of the losses whose curvature vanishes as they fall.
@@ -63,6 +67,7 @@ class Roles:
     depths: Mapping[str, int] = dataclasses.field(default_factory=dict)
     linear: frozenset[str] = frozenset()
     last: frozenset[str] = frozenset()
+    offsets: frozenset[str] = frozenset()
     terms: int = 1
     scored: bool = False
     saturating: Any = 0
@@ -87,13 +92,19 @@ class Roles:
         ops = [mark.op for mark in plan.model.marks]
         terms = sum(math.prod(lengths(op.scans)) * op.outputs[0].size for op in ops)
         affine, rectifying = links.links(plan.model)
-        linear, inside = _linear(plan.model, affine), _inside_losses(plan.model)
+        linear = _linear(plan.model, affine)
+        exponents = _exponents(plan.model)
+        unbounded = [x for x in plan.model.marks if exponents or x.loss is IDENTITY]
+        last = _linear(plan.model, affine | _after_layers(plan.model, unbounded))
+        offsets = last.intersection(exponents, trained)
+        looked_up, picked = tables(plan), picks(plan, axis_name)
         return cls(
-            tables=tables(plan),
-            picks=picks(plan, axis_name),
+            tables=looked_up,
+            picks=picked,
             depths=recurrences.depths(plan.model),
             linear=linear,
-            last=_linear(plan.model, affine | inside) if inside else linear,
+            last=last,
+            offsets=offsets.difference(looked_up, picked),
             terms=terms * replicas.replica_count(axis_name),
             scored=any(mark.loss.scored for mark in plan.model.marks),
             saturating=saturation.share(plan.model, weighed, axis_name),
@@ -137,16 +148,36 @@ def _origin(node: Node) -> Node:
     return _origin(node.links[0]) if len(node.links) == 1 else node
 
 
-def _inside_losses(model: Model) -> set[Op]:
-    """The operations from each `identity_loss` back to the first that multiplies by a weight."""
+def _is_no_layer(model: Model) -> Callable[[Node], bool]:
+    """Tells whether a value depends on the parameters, and is no product of a weight with data."""
     params = set(model.params.values())
 
-    def passes(node: Node) -> bool:
-        factors = node.op.inputs if node.op and node.op.name in _PRODUCTS else []
-        return node in model.dependent and params.isdisjoint(map(_origin, factors))
+    def test(node: Node) -> bool:
+        if node.op is None or node.op.name not in _PRODUCTS:
+            return node in model.dependent
+        own = [x for x in node.op.inputs if x in model.dependent]
+        if node.op.name in axes.PRODUCTS:
+            return bool(own) and model.batched.issuperset(own)
+        scales = any(literal(x) is not None for x in node.op.inputs)
+        return bool(own) and (scales or params.isdisjoint(map(_origin, own)))
 
-    found = behind([x.emit.inputs[0] for x in model.marks if x.loss is IDENTITY], passes)
+    return test
+
+
+def _after_layers(model: Model, marks: list[Mark]) -> set[Op]:
+    """The operations from the outputs of those `marks` back to the last layers."""
+    passes = _is_no_layer(model)
+    found = behind([x.emit.inputs[0] for x in marks], passes)
     return {x.op for x in found if x.op and not x.links and passes(x)}
+
+
+def _exponents(model: Model) -> set[str]:
+    """The parameters that reach an exponential or a logarithm in the loss through no layer."""
+    passes, marks = _is_no_layer(model), [x for x in model.marks if not saturation.saturates(x)]
+    ends = behind(model.program.outputs[:1], passes)
+    found = behind([x for x in ends if x.op and x.op.name in _EXPONENTIAL], passes)
+    found &= behind([x.emit.inputs[0] for x in marks], passes)
+    return {name for name, node in model.params.items() if node in found}
 
 
 def _linear(model: Model, affine: set[Op]) -> frozenset[str]:

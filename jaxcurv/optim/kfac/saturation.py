@@ -19,7 +19,7 @@ def share(model: Model, weighed: bool, axis_name: replicas.AxisName) -> Any:
 
     Unless the losses are `weighed` on the model's batch, each mark counts alike.
     """
-    each = list(map(_saturates, model.marks))
+    each = list(map(saturates, model.marks))
     if len(set(each)) == 1 or not weighed:
         return sum(each) / len(each)
     sums = jnp.stack([abs(w).sum().astype(jnp.float32) for w in model.weights(axis_name)])
@@ -34,7 +34,7 @@ def even_odds(marks: Sequence[Mark], weights: Sequence[Array]) -> Array:
     return sum((math.log(max(n, 2)) * abs(w).sum() for n, w in pairs), jnp.zeros(()))
 
 
-def _saturates(mark: Mark) -> bool:
+def saturates(mark: Mark) -> bool:
     """A loss of the user's own does if its slope has all but vanished 20 units downhill from 0."""
     loss = mark.loss
     if loss.name in BY_NAME or loss.link or loss.scored:

@@ -78,9 +78,10 @@ def sizes(model: Model, learned: tuple[int, ...], step: Named, axes: replicas.Ax
     rounding = precision * abs(x["normal"])
     plain = x.get("plain", (abs(losses - x["normal"]) - rounding).clip(0))
     chi_square, unit = x["chi_square"][0], DECADE * abs(x["weight"][0])
-    # Held at a variance that all examples share, the loss is one of squares.
+    # Held at a variance that all examples share, the loss is one of squares. So is one whose
+    # means are far too large: a variance that explains them would hide that.
     held = plain + chi_square * linalg.ratio(x["squares"], x["squares"][0])
-    compared = jnp.where(x["uneven"][0] == 0, held, losses)
+    compared = jnp.where((x["uneven"][0] == 0) | (held[0] > DECADE * held[1]), held, losses)
     return Sizes(losses, compared, odds, plain[0], jnp.maximum(chi_square, unit), unit)
 
 

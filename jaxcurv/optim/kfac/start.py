@@ -5,8 +5,8 @@ features, or beside tiny targets, give outputs that are too large by powers of t
 trust region come down from there slowly: a logit's or Huber's loss has no curvature so far out, and
 a log rate's changes by `e` for each unit. But the outputs are affine in those weights and the loss
 is convex in the outputs, so smaller weights are better. With a learned variance or one of the
-`links` that holds only in part, and the same is done. So it is for the last layers under an
-`identity_loss`, if the gradient agrees: normalised outputs gain nothing from smaller weights.
+`links` that holds only in part, and the same is done. So it is for the other `Roles.last`, if the
+gradient agrees: normalised outputs gain nothing from smaller weights.
 """
 
 import dataclasses
@@ -51,6 +51,7 @@ class Start:
     Attributes:
         heads: The names of its output layers' parameters.
         convex: Whether the loss is taken to be so in those.
+        offsets: The names of those that `offsets` searches along.
         layers: Those whose weights may be too large for its features.
         weights: The trained parameters.
         part: How much of a whole batch the terms of its loss count for.
@@ -61,6 +62,7 @@ class Start:
 
     heads: frozenset[str]
     convex: bool
+    offsets: frozenset[str]
     layers: features.Layers
     weights: Named
     part: Array | float
@@ -77,7 +79,8 @@ class Start:
         part = rule.batch_part(jnp.asarray(roles.terms))
         layers = stepper.layers
         unseen = not layers.squashed and sum(before[x.name]["rows"].sum() for x in layers.all) == 0
-        return cls(heads, heads <= roles.linear, layers, weights, part, tolerance, unseen)
+        convex, own = heads <= roles.linear, heads & roles.offsets
+        return cls(heads, convex, own, layers, weights, part, tolerance, unseen)
 
     def nothing(self, zero: Array) -> Shares:
         """That `zero` for each share."""
@@ -129,8 +132,8 @@ class Start:
         heads, rows = jnp.where(large, share, 0), suspected.rows
         return Shares(heads.astype(rows.dtype), inner.astype(rows.dtype), rows)
 
-    def scaled(self, flag: Array, shares: Shares, steps: Named) -> Named:
-        """`steps`, or on this `flag` the step that only takes those `shares` of the weights."""
+    def scaled(self, flag: Array, shares: Shares, shifts: Named, steps: Named) -> Named:
+        """`steps`, or on this `flag` one that only takes those `shares` and adds those `shifts`."""
 
         def by_entry(rows: Array, weights: Named) -> Named:
             found = {k: jnp.zeros_like(x) for k, x in weights.items()}
@@ -144,7 +147,6 @@ class Start:
         inner = {x.weight.name: self.weights[x.weight.name] for x in self.layers.all}
         taken = dict.fromkeys(self.heads, shares.heads)
         taken |= replicated(by_entry, inner)(shares.inner * shares.rows, inner)
-        return {
-            k: jnp.where(flag, -taken[k] * self.weights[k] if k in taken else 0, x).astype(x.dtype)
-            for k, x in steps.items()
-        }
+        own = {k: -x * self.weights[k] for k, x in taken.items()}
+        own |= {k: own[k] + x for k, x in shifts.items()}
+        return {k: jnp.where(flag, own.get(k, 0), x).astype(x.dtype) for k, x in steps.items()}

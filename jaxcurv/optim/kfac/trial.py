@@ -12,6 +12,7 @@ from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import keep_unless
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim import inputs
+from jaxcurv.optim.kfac import offsets
 from jaxcurv.optim.kfac.curvature import Curvature
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import Feedback
@@ -31,6 +32,7 @@ class Measured(NamedTuple):
         ratio: The reduction ratio.
         feedback: What follows from it.
         shares: What the `Start` takes away from the weights.
+        shifts: What it adds to the `offsets`.
         replaced: Whether the step is not to be taken: for those shares, or as it ruins the batch.
         outdated: Whether the running factors are of another scale: for those shares, as the loss
             has grown tenfold beyond its first and a robust one's curvature has fallen as much, or
@@ -42,6 +44,7 @@ class Measured(NamedTuple):
     ratio: Array
     feedback: Feedback
     shares: Shares
+    shifts: Named
     replaced: Array
     outdated: Array
     lags: Array
@@ -77,7 +80,9 @@ class Trial:
         before = self.at.feedback
         feedback = keep_unless(step.good, before._replace(gain=step.gain), before)
         no = step.good & False
-        kept = Measured(ratio, feedback, self.start.nothing(jnp.zeros_like(ratio)), no, no, no)
+        still = {k: jnp.zeros_like(self.at.weights[k]) for k in self.start.offsets}
+        none = self.start.nothing(jnp.zeros_like(ratio))
+        kept = Measured(ratio, feedback, none, still, no, no, no)
         if self.source.plan is None or inverted is None:
             return kept
         if self.roles.scored:
@@ -105,7 +110,7 @@ class Trial:
         before, grads = self.at.feedback, self.at.grads
         fall = abs(replicated(self._predicted)(statistics, grads, step.stacked))
         steps = self.stacks.by_parameter(step.stacked, grads)
-        steps = self.start.scaled(first, suspected.whole, steps)
+        steps = self.start.scaled(first, suspected.whole, {}, steps)
         found = sizes(model, self.roles.variances, steps, axis_name)
         loss, after = found.losses.astype(fall.dtype)
         size = (found.plain + found.chi_square).astype(fall.dtype)
@@ -115,14 +120,18 @@ class Trial:
         if not self.rule.guards:
             return new
         shares = self.start.judged(suspected, found.compared, self.at)
-        shrunk = shares.any
+        shifts, reset = old.shifts, shares.any
+        if shifts:
+            own, wanted = {k: self.at.weights[k] for k in shifts}, first & ~reset
+            shifts = offsets.shifts(model, own, wanted, self.at.count, self.roles.terms, axis_name)
+            reset |= jnp.stack([x.any() for x in shifts.values()]).any()
         refused = step.good & ~first & before.refuses(size, after - loss)
         feedback = keep_unless(refused, before.halved(), new.feedback)
-        feedback = keep_unless(shrunk, before, feedback)
+        feedback = keep_unless(reset, before, feedback)
         grown = (before.first_loss > 0) & (feedback.first_loss > DECADE * before.first_loss)
         grown |= self.rule.far_off(self.roles, feedback)
         lags = ~self.picked & (feedback.recent_loss > 0) & (size > DECADE * feedback.recent_loss)
-        return Measured(new.ratio, feedback, shares, refused | shrunk, grown | shrunk, lags)
+        return Measured(new.ratio, feedback, shares, shifts, refused | reset, grown | reset, lags)
 
     def _taken_in(
         self, old: Measured, loss: Array, scale: Array, ratio: Array, good: Array | bool

@@ -1,0 +1,128 @@
+"""On its defaults, `kfac` finds a log rate or a log scale that is far from where it starts."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxcurv
+from jaxcurv._estimation.options import Options
+from jaxcurv.optim.kfac import offsets
+from jaxcurv.optim.kfac.roles import Roles
+from tests.optim.problems import dense, mlp, new_layers, trainer
+
+
+def squares(z, y):
+    return (jnp.exp(z[:, 0]) - y) ** 2
+
+
+def laplace(z, y):
+    return jaxcurv.identity_loss(abs(z[:, 0] - y) * jnp.exp(-z[:, 1]) + z[:, 1])
+
+
+def normal(z, y):
+    return jaxcurv.losses.gaussian_negative_log_likelihood(z[:, 0], y, z[:, 1])
+
+
+def poisson(z, y):
+    return jnp.exp(z[:, 0]) - y * z[:, 0]
+
+
+@functools.cache
+def fitter(each):
+    mode = "empirical" if each is laplace else "gradients"
+    return trainer(lambda layers, x, y: each(mlp(layers, x), y).mean(), mode=mode)
+
+
+def outputs(each, width, draw, batch, hidden=()):
+    """The outputs after 1,000 steps on `draw(rng, signal)`, and that signal, for new inputs."""
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.normal(size=(1000 + 1000 // batch, batch, 8)))
+    signal = x @ rng.normal(size=8) / 6
+    y = np.float32(draw(rng, signal))
+    layers, _ = fitter(each)(new_layers(rng, 8, *hidden, width), x[:1000], y[:1000])
+    return np.float64(mlp(layers, x[1000:].reshape(-1, 8))), signal[1000:].ravel()
+
+
+def rms(x):
+    return np.sqrt(np.mean(x**2))
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(("hidden", "batch"), [((), 32), ((), 4), ((16,), 32)])
+def test_squared_errors_of_an_exponential_are_fitted_in_any_unit(hidden, batch):
+    for unit in (1e-4, 1, 1e4, 1e8):
+
+        def draw(rng, signal, unit=unit):
+            return unit * (np.exp(signal) + 0.1 * rng.normal(size=signal.shape))
+
+        z, signal = outputs(squares, 1, draw, batch, hidden)
+        assert rms(z[:, 0] - np.log(unit) - signal) < 0.1, unit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("each", [laplace, normal])
+def test_a_location_and_a_log_scale_are_fitted_in_any_unit(each):
+    for unit in (1e-4, 1, 1e4):
+
+        def draw(rng, signal, unit=unit):
+            noise = (rng.laplace if each is laplace else rng.normal)(size=signal.shape)
+            return unit * (signal + 0.1 * noise)
+
+        z, signal = outputs(each, 2, draw, 32)
+        assert rms(z[:, 0] / unit - signal) < 0.05, unit
+        assert rms(z[:, 1] / (1 + (each is normal)) - np.log(0.1 * unit)) < 0.3, unit
+
+
+RNG = np.random.default_rng(0)
+X, LAYERS = np.float32(RNG.normal(size=(9, 3))), new_layers(RNG, 3, 4, 2)
+
+
+def shift(counts, wanted=True):
+    """That of two log rates from 0, after the first few steps."""
+
+    def loss(b, y):
+        return (jnp.exp(b[None]) - y * b[None]).mean()
+
+    start = np.zeros(2, "f")
+    model = Options(loss).plan(start, (np.float32(counts),)).model
+    given = {"params": jnp.asarray(start)}, jnp.asarray(wanted), jnp.int32(99), counts.size, None
+    return offsets.shifts(model, *given)["params"]
+
+
+def test_a_log_rate_goes_most_of_the_way_to_the_log_of_the_mean_count():
+    counts = RNG.poisson([1e3, 1e6], (9, 2))
+    share = shift(counts) / np.log(counts.mean(0))
+    assert np.all((share >= 0.9 / 2 ** (1 / 3)) & (share <= 0.9))
+    assert not shift(counts, wanted=False).any()
+
+
+@pytest.mark.parametrize("count", [0, 1, 2])
+def test_a_minimum_that_is_near_or_at_infinity_is_left_to_the_steps(count):
+    assert not shift(np.full((9, 2), count)).any()
+
+
+@pytest.mark.parametrize(
+    ("each", "found"),
+    [
+        (squares, True),
+        (laplace, True),
+        (normal, True),
+        (poisson, True),
+        (lambda z, y: (z[:, 0] - y) ** 2, False),
+        (lambda z, y: optax.softmax_cross_entropy_with_integer_labels(z, 1 * (y > 0)), False),
+    ],
+)
+def test_only_the_last_bias_is_an_offset_and_only_of_an_exponential(each, found):
+    def loss(params, x):
+        return each(
+            dense((params["v"], params["c"]), jnp.exp(x @ params["w"] + params["b"][None])), x[:, 0]
+        ).mean()
+
+    params = dict(zip("wbvc", jax.tree.leaves(LAYERS), strict=True))
+    plan = Options(loss).plan(params, (X,))
+    assert Roles.of(plan, "wbvc").offsets == ({"c"} if found else set())
+    assert not Roles.of(plan, "wbv").offsets
