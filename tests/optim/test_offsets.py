@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jaxcurv
 from jaxcurv._estimation.options import Options
 from jaxcurv.optim.kfac import offsets
 from jaxcurv.optim.kfac.roles import Roles
-from tests.optim.problems import dense, mlp, new_layers, trainer
+from tests.optim.problems import dense, mlp, new_layers, stepper, trainer
 
 
 def squares(z, y):
@@ -75,6 +77,32 @@ def test_a_location_and_a_log_scale_are_fitted_in_any_unit(each):
         z, signal = outputs(each, 2, draw, 32)
         assert rms(z[:, 0] / unit - signal) < 0.05, unit
         assert rms(z[:, 1] / (1 + (each is normal)) - np.log(0.1 * unit)) < 0.3, unit
+
+
+@pytest.mark.slow
+def test_replicas_and_a_mesh_find_the_log_rates_that_one_device_does():
+    def loss(layers, x, y):
+        return ((jnp.exp(mlp(layers, x)) - y) ** 2).mean()
+
+    rng = np.random.default_rng(0)
+    x, start = np.float32(rng.normal(size=(12, 64, 8))), new_layers(rng, 8, 16, 2)
+    y = np.float32([1e3, 1e5]) * np.exp(x[..., :2] / 3)
+
+    @functools.partial(jax.jit, static_argnums=3)
+    def biases(layers, x, y, axis=None):
+        tx = jaxcurv.kfac(loss, (x[0], y[0]), mode="exact", axis_name=axis)
+        step = stepper(tx, lambda *args: jax.lax.pmean(loss(*args), axis or ()))
+        return jax.lax.scan(step, (layers, tx.init(layers)), (x, y))[0][0][-1][1]
+
+    expected = biases(start, x, y)
+    np.testing.assert_allclose(expected, np.log([1e3, 1e5]), atol=2)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("i", "j"), (AxisType.Explicit,) * 2)):
+        layers = jax.device_put(start, [(P(), P()), (P(None, "j"), P("j"))])
+        found = biases(layers, *jax.device_put((x, y), (P(None, "i"), P(None, "i", "j"))))
+    np.testing.assert_allclose(found, expected, rtol=1e-2)
+    mesh, specs = jax.make_mesh((2,), ("i",), (AxisType.Auto,)), (P(), *[P(None, "i")] * 2)
+    mapped = jax.shard_map(lambda *x: biases(*x, "i"), mesh=mesh, in_specs=specs, out_specs=P())
+    np.testing.assert_allclose(mapped(start, x, y), expected, rtol=1e-2)
 
 
 RNG = np.random.default_rng(0)

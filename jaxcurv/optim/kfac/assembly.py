@@ -185,7 +185,7 @@ class Descent:
         # Noise hides how far a score function's gradients agree, so its gain would hardly grow.
         gain: Any = 1 if roles.scored else FIRST_GAIN
         if len(names) > 1 and not roles.scored:
-            gain = first_gain([leaves[name] for name in sorted(names)])
+            gain = replicated(first_gain)([leaves[name] for name in sorted(names)])
         starts = 0, 1, 0, 0, gain
         rate, ratio, *feedback = (jnp.full_like(state.damping, x) for x in starts)
         zeros = jax.tree.map(jnp.zeros_like, leaves)

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxcurv._core import replicas
+from jaxcurv._core.sharding import replicated, sharded_like
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import FIRST_GAIN
@@ -45,7 +46,10 @@ def shifts(
     there. Like the gain, that share starts small and grows with the `count` of steps.
     """
     total = model.of_only(start)
-    origin, unravel = ravel_pytree(start)
+    origin, split = ravel_pytree(replicated(dict)(start))
+
+    def unravel(x: Array) -> Named:
+        return {k: sharded_like(own, jax.typeof(start[k])) for k, own in split(x).items()}
 
     def measure(move: Array) -> tuple[Array, Array]:
         own = replicas.vary(origin + move, axis_name)
