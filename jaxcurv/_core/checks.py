@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcurv._core.sharding import closed_over
+
 _RANGES: dict[str, Callable[[float], bool]] = {
     "a finite number, zero or more": lambda x: 0 <= x < math.inf,
     "a positive, finite number": lambda x: 0 < x < math.inf,
@@ -103,4 +105,4 @@ def optional(module: str, extra: str, user: str, other_remedy: str = "") -> Any:
 
 def at_step(value: Any, count: Array) -> Any:
     """A number, or a schedule's value after `count` steps."""
-    return value(count) if callable(value) else value
+    return value(count) if callable(value) else closed_over(value)

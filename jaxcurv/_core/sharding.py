@@ -24,7 +24,7 @@ def explicit_mesh(*types: Any) -> AbstractMesh | None:
 def replicated(f: Callable, like: PyTree = None) -> Callable:
     """`f`, sharded by the compiler, with results that are replicated or else sharded as `like`.
 
-    `f` must take every sharded array that it needs as an argument, instead of closing over it.
+    `f` must take every array that it needs as an argument, or pass it through `closed_over`.
     """
 
     def call(*args: Any) -> Any:
@@ -38,6 +38,13 @@ def replicated(f: Callable, like: PyTree = None) -> Callable:
         return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
 
     return call
+
+
+def closed_over(x: Any) -> Any:
+    """A replicated `x` from outside a `replicated` function, with a type that serves inside it."""
+    if isinstance(x, Array) and jax.typeof(x).sharding.mesh.explicit_axes:
+        return x if explicit_mesh() else jax.sharding.reshard(x, PartitionSpec())
+    return x
 
 
 def typed_like(x: Array, like: Array) -> Array:

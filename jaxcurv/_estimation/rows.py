@@ -242,7 +242,7 @@ class RowSource:
 
         def column(number: Array) -> Array:
             tangent = push(unravel((jnp.arange(len(flat)) == number).astype(flat.dtype)))  # type: ignore[misc]
-            return self.along_seeds(tangent)[:, which]
+            return replicated(lambda x, i: x[:, i])(self.along_seeds(tangent), which)
 
         numbers = jnp.arange(min(math.prod(size), len(flat)), dtype=jnp.int32)
         found = map_in_pieces(channels_last(row if backward else column), numbers, self.footprint)

@@ -216,7 +216,7 @@ def _sum_of_exponentials(editor: Editor, node: Node, piece: Piece) -> Match | No
         logits = families.classes_last(z, z.shape, classes)
         for mask in masks:
             logits = families.masked(logits, families.classes_last(mask, z.shape, classes))
-        return logits, jnp.ones_like(logits[..., :1])
+        return logits, jnp.ones_like(logits.sum(-1, keepdims=True))
 
     loss = families.SOFT_LABELS
     return Match(

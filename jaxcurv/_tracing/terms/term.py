@@ -109,7 +109,7 @@ class Term:
         def marked(*operands: Array) -> Array:
             outputs, *targets = (self._examples_first(x, 0) for x in match.outputs(*operands))
             labels = [jnp.zeros_like(outputs)] * match.labelled
-            return marks.mark(loss, outputs[..., 0], outputs, *labels, *targets)
+            return marks.mark(loss, outputs.sum(-1), outputs, *labels, *targets)
 
         ops = self.editor.traced(marked, [match.z, *match.operands], site.parent).ops
         self.editor.body_of(site).ops += ops

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxcurv._core import checks, kernels, linalg, replicas
 from jaxcurv._core.replicas import AxisName
+from jaxcurv._core.sharding import closed_over
 from jaxcurv._core.trees import keep_unless
 from jaxcurv._matrices import sums
 from jaxcurv._matrices.sums import Statistics
@@ -55,7 +56,7 @@ class RunningFactors:
         # Reading the weight makes the flag vary over replicas just as the state does.
         sound = jnp.isfinite(inputs + curvature + slope) & (state.weight >= 0)
         # Dividing by the sum of the weights leaves no bias toward the zeros that it starts from.
-        weight = self.decay**part * state.weight + 1
+        weight = closed_over(self.decay) ** part * state.weight + 1
         before = _total(sums.of_cotangents(state.statistics))
         taken = sound & ((curvature > 0) | ((slope > 0) & (before == 0)))
         share = jnp.where(taken, 1 / weight, 0)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxcurv._core import linalg
+from jaxcurv._core.sharding import closed_over
 from jaxcurv._core.shards import Shards, pinned
 from jaxcurv._matrices.blocks import Kronecker
 from jaxcurv.optim.kfac import collapse, orthogonal, small_inputs
@@ -81,8 +82,9 @@ class Stepper:
 
     def step(self, at: Point, curvature: Curvature, finite: Array) -> Step:
         """Call it inside `divided`. `finite` tells whether the batch's factors were."""
+        roles = dataclasses.replace(self.roles, saturating=closed_over(self.roles.saturating))
         stacks, stored = self.stacks, {k: Kronecker(**x) for k, x in curvature.inverses.items()}
-        inverses = {k: vars(x) for k, x in decoupled(stacks, stored, self.roles.separate).items()}
+        inverses = {k: vars(x) for k, x in decoupled(stacks, stored, roles.separate).items()}
         curvature = curvature._replace(inverses=inverses)
         smoothed = at.smoothing.smooth(at.momentum, at.grads)
         u, direction, quadratic = precondition(
@@ -104,13 +106,13 @@ class Stepper:
             length=self._norms(moves, inverses),
             quadratic=quadratic,
             outputs=functools.partial(self._outputs, at.weights, direction, u, curvature),
-            rows=stacks.rows(curvature.statistics, self.roles.terms),
+            rows=stacks.rows(curvature.statistics, roles.terms),
             weights=self._norms(sizes, inverses),
         )
-        rates = self.rule.rates(stacks, self.roles, proposal)
-        if self.rule.guards and collapse.is_possible(stacks, self.roles):
+        rates = self.rule.rates(stacks, roles, proposal)
+        if self.rule.guards and collapse.is_possible(stacks, roles):
             factors = stacks.factors(curvature.statistics)
-            rates = collapse.restarted(rates, stacks, self.roles, proposal, factors, at.weights)
+            rates = collapse.restarted(rates, stacks, roles, proposal, factors, at.weights)
         share = given_or(self.schedule, at.count, 1)
         steps = self._times(-share * rates.blocks, direction)
         if rates.small is not None:
@@ -132,7 +134,7 @@ class Stepper:
             gain=rates.gain,
             good=good,
             leaps=good & proposal.leaps,
-            remembered=self.rule.remembered(self.roles, proposal),
+            remembered=self.rule.remembered(roles, proposal),
         )
 
     def _orthogonalized(
