@@ -319,6 +319,19 @@ def test_fits_are_the_same_on_a_mesh_and_in_groups(way):
     assert_close(found, by_scipy(ys[-1]), 1e-7)
 
 
+@pytest.mark.slow
+def test_sharded_parameters_are_fitted_and_stay_sharded():
+    def loss(p, x, y):
+        return jnp.sum((x @ p[0] + p[1][None] - y) ** 2)
+
+    x, y = np.random.default_rng(0).normal(size=(2, 20, 4))
+    with jax.set_mesh(jax.make_mesh((2,), ("d",))):
+        start = jax.device_put((np.zeros((4, 4)), np.zeros(4)), (P(None, "d"), P("d")))
+        w, b = jaxcurv.minimize(loss, start, x, jax.device_put(y, P(None, "d"))).params
+    assert w.sharding.spec == P(None, "d")
+    assert_close(np.vstack([w, b]), np.linalg.lstsq(np.c_[x, np.ones(20)], y)[0], 1e-7)
+
+
 def test_a_loss_that_sums_over_replicas_is_refused():
     def fit(y):
         return jaxcurv.minimize(lambda p: jax.lax.psum(jnp.sum((p - y) ** 2), "d"), 0.0).params

@@ -12,10 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 
-from jaxcurv._core import replicas
-from jaxcurv._core.sharding import replicated, sharded_like
+from jaxcurv._core import replicas, vectors
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import FIRST_GAIN
@@ -46,10 +44,11 @@ def shifts(
     there. Like the gain, that share starts small and grows with the `count` of steps.
     """
     total = model.of_only(start)
-    origin, split = ravel_pytree(replicated(dict)(start))
+    leaves = list(start.values())
+    origin = vectors.ravel(leaves)
 
     def unravel(x: Array) -> Named:
-        return {k: sharded_like(own, jax.typeof(start[k])) for k, own in split(x).items()}
+        return dict(zip(start, vectors.unravel(x, leaves), strict=True))
 
     def measure(move: Array) -> tuple[Array, Array]:
         own = replicas.vary(origin + move, axis_name)
@@ -61,9 +60,9 @@ def shifts(
     left = (halfway @ move) / (slope @ move)
     far = (lower < loss) & (abs(left - 1 / 2) > 1 / 2 - 1 / DECADE)
     far &= jnp.mean(move != 0) >= 1 / 2
-    n = terms / max(x.size for x in start.values())
+    n = terms / max(x.size for x in leaves)
     share = jnp.minimum(FIRST_GAIN * (count + 1) * n, n / (n + 1))
-    return unravel(jnp.where(far, share * move, 0).astype(move.dtype))
+    return unravel(jnp.where(far, share * move, 0))
 
 
 def _minima(gradient: Callable[[Array], Array], slope: Array, wanted: Array) -> Array:
