@@ -62,6 +62,14 @@ def vary(tree: PyTree, axis_name: AxisName) -> PyTree:
     return jax.tree.map(lambda x: x + jnp.asarray(zero, jnp.result_type(x)), tree)
 
 
+def vary_like(tree: PyTree, like: PyTree) -> PyTree:
+    """Under `shard_map`, makes `tree` the replica's own wherever an array of `like` is."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+    zero = sum(jnp.zeros_like(x, bool).any() for x in jax.tree.leaves(like))
+    return jax.tree.map(lambda x: x + jnp.asarray(zero, x.dtype), tree)
+
+
 def zeros(axis_name: AxisName, stack: tuple[int, ...], like: Any) -> Array:
     """The replica's own zeros for a `stack` of arrays with the shape and dtype of `like`."""
     return vary(jnp.zeros(stack + like.shape, like.dtype), axis_name)

@@ -147,7 +147,9 @@ def transformation(
     def start(params: PyTree) -> Any:
         # As with optax's own optimizers, the parameters' shapes are enough.
         shapes, with_shapes = trees.select(params, lambda x: isinstance(x, jax.ShapeDtypeStruct))
-        return init(with_shapes(list(map(jnp.zeros_like, shapes))) if shapes else params)
+        state = init(with_shapes(list(map(jnp.zeros_like, shapes))) if shapes else params)
+        # Where each device trains a model of its own, the whole state is its own too.
+        return replicas.vary_like(state, [x for x in jax.tree.leaves(params) if trees.is_traced(x)])
 
     return optax.GradientTransformationExtraArgs(start, update)  # type: ignore[arg-type]
 
