@@ -5,6 +5,8 @@ import pathlib
 import sys
 from collections.abc import Sequence
 
+import jax
+
 from benchmarks.race import clock, losses, optimizers, report, tasks, tuning
 from examples import fashion_mnist
 
@@ -64,6 +66,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             losses.run(task, names, args.results, args.seeds)
         else:
             clock.run(task, args.results)
+        # All tasks' programs together would exceed Linux's limit on memory maps.
+        jax.clear_caches()
 
 
 if __name__ == "__main__":
