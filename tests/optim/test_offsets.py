@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.scipy.stats import norm
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -33,9 +34,20 @@ def poisson(z, y):
     return jnp.exp(z[:, 0]) - y * z[:, 0]
 
 
+def mixture(z, y):
+    logits, means, scales = jnp.split(z, 3, 1)
+    each = jax.nn.log_softmax(logits) + norm.logpdf(y[:, None], means, jnp.exp(scales))
+    return jaxcurv.identity_loss(-jax.nn.logsumexp(each, 1))
+
+
+def focal(z, y):
+    log = jax.nn.log_softmax(z)[:, 0]
+    return jaxcurv.identity_loss(-((1 - jnp.exp(log)) ** 2) * log * y)
+
+
 @functools.cache
 def fitter(each):
-    mode = "empirical" if each is laplace else "gradients"
+    mode = "empirical" if each in (laplace, mixture) else "gradients"
     return trainer(lambda layers, x, y: each(mlp(layers, x), y).mean(), mode=mode)
 
 
@@ -77,6 +89,29 @@ def test_a_location_and_a_log_scale_are_fitted_in_any_unit(each):
         z, signal = outputs(each, 2, draw, 32)
         assert rms(z[:, 0] / unit - signal) < 0.05, unit
         assert rms(z[:, 1] / (1 + (each is normal)) - np.log(0.1 * unit)) < 0.3, unit
+
+
+@pytest.mark.slow
+def test_a_fitted_mixture_with_unused_components_stays_fitted():
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.normal(size=(300, 32, 8)))
+    y = np.float32(x[..., 0] + rng.choice([-2, 2], (300, 32)) + 0.3 * rng.normal(size=(300, 32)))
+    w = np.zeros((8, 12), "f")
+    w[0, 4:8] = 1
+    b = np.float32([0, 0, -8, -8, -2, 2, 0, 1, *np.log([0.3, 0.3, 1, 1])])
+    _, losses = fitter(mixture)([(w, b)], x, y)
+    best = mixture(dense((w, b), x.reshape(-1, 8)), y.ravel()).reshape(300, 32).mean(1)
+    assert (losses - best).mean() < 0.1
+
+
+@pytest.mark.slow
+def test_an_outlier_in_the_first_batch_does_not_undo_a_fitted_log_rate():
+    rng = np.random.default_rng(0)
+    x, w = np.float32(rng.normal(size=(50, 32, 8))), np.float32(rng.normal(size=(8, 1)) / 6)
+    z = (x @ w)[..., 0] + np.log(10)
+    y = np.float32([[99999] + 31 * [10], *rng.poisson(np.exp(z[1:]))])
+    _, losses = fitter(poisson)([(w, np.float32([np.log(10)]))], x, y)
+    assert (losses - (np.exp(z) - y * z).mean(1)).max() < 2
 
 
 @pytest.mark.slow
@@ -154,3 +189,21 @@ def test_only_the_last_bias_is_an_offset_and_only_of_an_exponential(each, found)
     plan = Options(loss).plan(params, (X,))
     assert Roles.of(plan, "wbvc").offsets == ({"c"} if found else set())
     assert not Roles.of(plan, "wbv").offsets
+
+
+@pytest.mark.parametrize(
+    ("each", "found"),
+    [
+        (laplace, True),
+        (lambda z, y: jaxcurv.identity_loss(abs(z[:, 0] - y) / jnp.exp(z[:, 1]) + z[:, 1]), True),
+        (mixture, False),
+        (focal, False),
+        (poisson, False),
+    ],
+)
+def test_only_a_location_beside_its_scale_is_taken_for_outputs_in_other_units(each, found):
+    layers = new_layers(np.random.default_rng(0), 3, 4, 3)
+    plan = Options(lambda p, x: each(mlp(p, x), x[:, 0]).mean()).plan(layers, (X,))
+    roles = Roles.of(plan, plan.model.params)
+    assert len(roles.offsets) == 1
+    assert roles.located == (roles.offsets if found else set())

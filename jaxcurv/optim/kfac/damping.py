@@ -129,8 +129,8 @@ def _by_output(
     Curvature that depends on a prediction varies more by batch than an input's variance does.
     """
     found, rows, penalties = dict(shifts), stacks.split(evidence.rows), stacks.split(penalty)
-    offset = stacks.each(lambda _, x: x.bias is not None and x.bias.name in evidence.roles.offsets)
-    apart = (stacks.among(evidence.roles.separate) | offset) & ~stacks.is_vector
+    located = stacks.each(lambda _, x: x.bias is not None and x.bias.name in evidence.roles.located)
+    apart = (stacks.among(evidence.roles.separate) | located) & ~stacks.is_vector
     for k, own in stacks.split(apart).items():
         if own.any() and (width := factors[k].g.shape[1]) > 1:
             now, before = (linalg.diagonal(x[k].g) for x in (factors, evidence.before))

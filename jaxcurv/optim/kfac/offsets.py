@@ -41,7 +41,7 @@ def shifts(
 
     It is far unless the slope halfway there is 10% to 90% of the first. A quadratic's is half.
     The minimum of `n` terms for each offset is noisy, so the shift is `n / (n + 1)` of the way
-    there. Like the gain, that share starts small and grows with the `count` of steps.
+    there. One batch may be odd, so that share starts small and grows with the `count` of steps.
     """
     total = model.of_only(start)
     leaves = list(start.values())
@@ -61,7 +61,7 @@ def shifts(
     far = (lower < loss) & (abs(left - 1 / 2) > 1 / 2 - 1 / DECADE)
     far &= jnp.mean(move != 0) >= 1 / 2
     n = terms / max(x.size for x in leaves)
-    share = jnp.minimum(FIRST_GAIN * (count + 1) * n, n / (n + 1))
+    share = jnp.minimum(FIRST_GAIN * (count * n + 1), n / (n + 1))
     return unravel(jnp.where(far, share * move, 0))
 
 

@@ -51,6 +51,7 @@ class Roles:
             their `links`.
         last: Those, and the last layers under an `identity_loss` or an exponential.
         offsets: The biases among those in which the loss is exponential, cross-entropies aside.
+        located: The `offsets` of layers that give both a location and the log of its scale.
         terms: The number of marked losses in a batch, over all replicas, padding included.
         scored: Whether a marked loss is a score function, whose value says nothing about a step.
         saturating: The share of the losses whose curvature vanishes as they fall.
@@ -68,6 +69,7 @@ class Roles:
     linear: frozenset[str] = frozenset()
     last: frozenset[str] = frozenset()
     offsets: frozenset[str] = frozenset()
+    located: frozenset[str] = frozenset()
     terms: int = 1
     scored: bool = False
     saturating: Any = 0
@@ -105,6 +107,7 @@ class Roles:
             linear=linear,
             last=last,
             offsets=offsets.difference(looked_up, picked),
+            located=offsets and offsets & _located(plan.model),
             terms=terms * replicas.replica_count(axis_name),
             scored=any(mark.loss.scored for mark in plan.model.marks),
             saturating=saturation.share(plan.model, weighed, axis_name),
@@ -177,6 +180,23 @@ def _exponents(model: Model) -> set[str]:
     ends = behind(model.program.outputs[:1], passes)
     found = behind([x for x in ends if x.op and x.op.name in _EXPONENTIAL], passes)
     found &= behind([x.emit.inputs[0] for x in marks], passes)
+    return {name for name, node in model.params.items() if node in found}
+
+
+def _located(model: Model) -> set[str]:
+    """The parameters behind both factors of a product such as `|z₀ - y| exp(-z₁)` in the loss.
+
+    Inside another exponential it is left out: there it may be a mixture's unused component, whose
+    curvature is small for lack of data, and not for its unit.
+    """
+    passes, found = _is_no_layer(model), set[Node]()
+    ends = behind(model.program.outputs[:1], passes)
+    exponentials = {x for x in ends if x.op and x.op.name in _EXPONENTIAL and passes(x)}
+    for node in set(ends) - behind(exponentials, passes):
+        if node.op and node.op.name in ("mul", "div") and passes(node):
+            one, other = (behind([x], passes) for x in node.op.inputs)
+            if exponentials.isdisjoint(one) != exponentials.isdisjoint(other):
+                found |= one & other
     return {name for name, node in model.params.items() if node in found}
 
 
