@@ -126,17 +126,18 @@ def _by_output(
     """`shifts`, with less for a separate output whose curvature is steadily far below the others'.
 
     That of a target in large units is, if the loss divides it by its scale or its learned variance.
-    Curvature that depends on a prediction varies more by batch than an input's variance does.
+    A `located` layer's is estimated from gradients, so it may vary tenfold by batch and be steady.
     """
     found, rows, penalties = dict(shifts), stacks.split(evidence.rows), stacks.split(penalty)
     located = stacks.each(lambda _, x: x.bias is not None and x.bias.name in evidence.roles.located)
-    apart = (stacks.among(evidence.roles.separate) | located) & ~stacks.is_vector
+    separate = stacks.among(evidence.roles.separate)
+    apart, tight = (separate | located) & ~stacks.is_vector, stacks.split(separate)
     for k, own in stacks.split(apart).items():
         if own.any() and (width := factors[k].g.shape[1]) > 1:
             now, before = (linalg.diagonal(x[k].g) for x in (factors, evidence.before))
             moments = (now, jnp.zeros_like(now)), (before, jnp.zeros_like(now))
             known = *moments, np.array(width), own & False, evidence.weight, rows[k]
-            share = _shares(*known, least=1 / DECADE, most=DECADE)
+            share = _shares(*known) if tight[k].any() else _shares(*known, 1 / DECADE, DECADE)
             a, g = shifts[k].a, shifts[k].g
             least = linalg.ratio(penalties[k], a.min(1, keepdims=True))
             found[k] = Kronecker(a, jnp.where(own, jnp.clip(share * g, least, g), g))
