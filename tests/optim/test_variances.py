@@ -84,6 +84,25 @@ def test_a_deviation_behind_a_softplus_does_not_keep_the_mean_from_large_targets
     assert loss(params, x, y) < 0.05 - norm.logpdf(noise, 0, 1e4).mean()
 
 
+@pytest.mark.slow
+def test_targets_that_are_rarely_observed_do_not_undo_a_fit():
+    def loss(layers, x, y, seen):
+        mean, log_variance = jnp.split(mlp(layers, x), 2, 1)
+        return (seen * plain(mean, y, log_variance)).mean()
+
+    run, peaks = trainer(loss), []
+    for seed in range(24):
+        rng = np.random.default_rng(seed)
+        x, layers = np.float32(rng.normal(size=(300, 32, 8))), new_layers(rng, 8, 32, 8)
+        layers[1][0][:, 4:], layers[1][1][4:] = 0, np.log(0.01)
+        means = np.reshape(mlp(layers, x.reshape(-1, 8))[:, :4], (300, 32, 4))
+        y = np.float32(means + 0.1 * rng.normal(size=means.shape))
+        seen = np.float32(rng.random(y.shape) < [1, 0.3, 0.03, 0.003])
+        best = (seen * plain(means, y, np.full_like(y, np.log(0.01)))).mean((1, 2))
+        peaks.append((run(layers, x, y, seen)[1] - best).max())
+    assert np.max(peaks) < 2
+
+
 PARAMS = {"w": jnp.full((3, 2), 0.5), "s": jnp.full(2, -1.0)}
 X = np.random.default_rng(0).normal(size=(6, 3)).astype(np.float32)
 

@@ -9,8 +9,9 @@ from jax import Array
 
 from jaxcurv._core import checks, kernels, linalg
 from jaxcurv._matrices.blocks import Kronecker
+from jaxcurv._matrices.layout import Place
 from jaxcurv.optim.kfac.roles import Roles
-from jaxcurv.optim.kfac.stacks import Named, Stacks
+from jaxcurv.optim.kfac.stacks import Named, Stack, Stacks
 
 # The least chosen damping of a factor, as a share of its mean eigenvalue. Directions far below the
 # mean carry more noise than signal.
@@ -34,6 +35,7 @@ class Evidence(NamedTuple):
         part: How much of a whole batch that counts for.
         roles: Those of the parameters.
         penalty: The curvature that penalties give the entries of some parameters.
+        observed: `Source.observed`.
         loss: Its scale, or zero if that is not yet known. `None` damps all biases as any input.
     """
 
@@ -45,6 +47,7 @@ class Evidence(NamedTuple):
     part: Any
     roles: Roles
     penalty: Named
+    observed: Named
     loss: Any = None
 
 
@@ -126,22 +129,41 @@ def _by_output(
     """`shifts`, with less for a separate output whose curvature is steadily far below the others'.
 
     That of a target in large units is, if the loss divides it by its scale or its learned variance.
-    A `located` layer's is estimated from gradients, so it may vary tenfold by batch and be steady.
+    It counts for each observation, so that a rare target is not taken for a large one.
+    With a learned scale it may vary tenfold by batch, and still be steady.
     """
     found, rows, penalties = dict(shifts), stacks.split(evidence.rows), stacks.split(penalty)
-    located = stacks.each(lambda _, x: x.bias is not None and x.bias.name in evidence.roles.located)
-    separate = stacks.among(evidence.roles.separate)
-    apart, tight = (separate | located) & ~stacks.is_vector, stacks.split(separate)
+    biases = evidence.roles.located.union(evidence.observed)
+    scaled = stacks.each(lambda _, x: x.bias is not None and x.bias.name in biases)
+    apart = (stacks.among(evidence.roles.separate) | scaled) & ~stacks.is_vector
     for k, own in stacks.split(apart).items():
         if own.any() and (width := factors[k].g.shape[1]) > 1:
             now, before = (linalg.diagonal(x[k].g) for x in (factors, evidence.before))
-            moments = (now, jnp.zeros_like(now)), (before, jnp.zeros_like(now))
-            known = *moments, np.array(width), own & False, evidence.weight, rows[k]
-            share = _shares(*known) if tight[k].any() else _shares(*known, 1 / DECADE, DECADE)
+            rarity = _rarity(stacks.stacks[k], evidence.observed, now)
+            moments = [(rarity * x, jnp.zeros_like(x)) for x in (now, before)]
+            known = np.array(width), own & False, evidence.weight, rows[k]
+            bounds = (1 / DECADE, DECADE) if stacks.split(scaled)[k][own].all() else ()
+            share = _shares(moments[0], moments[1], *known, *bounds)
+            if evidence.observed:
+                share *= linalg.ratio((rarity * now).sum(1), now.sum(1), 1.0)[:, None]
             a, g = shifts[k].a, shifts[k].g
             least = linalg.ratio(penalties[k], a.min(1, keepdims=True))
             found[k] = Kronecker(a, jnp.where(own, jnp.clip(share * g, least, g), g))
     return found
+
+
+def _rarity(stack: Stack, observed: Named, like: Array) -> Array | int:
+    """`max f / f` for the share `f` of each output's losses that count, or 1 where none do."""
+    if not observed:
+        return 1
+
+    def own(place: Place) -> Array:
+        if place.bias is None or place.bias.name not in observed:
+            return jnp.ones(place.weight.shape[::2])
+        return place.bias.take(observed[place.bias.name])[:, 0]
+
+    found = jnp.concatenate(list(map(own, stack.members))).astype(like.dtype)
+    return linalg.ratio(found.max(1, keepdims=True), found, 1.0)
 
 
 def _toward_biases(stacks: Stacks, on_inputs: Named, evidence: Evidence, trace: Array) -> Named:

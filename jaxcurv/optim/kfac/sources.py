@@ -1,13 +1,14 @@
 """Where an update of `kfac` gets its curvature: from the batch, or from ready factors."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from jaxcurv._core import replicas
+from jaxcurv._core import linalg, replicas
 from jaxcurv._core.shards import Shards
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.estimator import own_params
@@ -70,6 +71,24 @@ class Source:
         model = self.plan.model
         found = channels_last(model.total)(model.param_values)[0]
         return jax.lax.stop_gradient(replicas.pmean(found, self.axis_name))
+
+    def observed(self, layers: Collection[str]) -> Named:
+        """By the bias of each of these output `layers`, the share of an output's losses that count.
+
+        The others are masked, as missing targets are.
+        """
+        places = self.plan.kronecker if self.plan else ()
+        names = {x.bias.name for x in places if x.bias and x.weight.name in layers}
+        if self.plan is None or not names:
+            return {}
+        model = self.plan.model
+        biases = {k: model.param_values[k] for k in sorted(names)}
+        outputs, pull = jax.vjp(channels_last(lambda x: model.evaluated(x)[1]), biases)
+        pairs = zip(outputs, model.weights(self.axis_name), strict=True)
+        counted = [jnp.zeros_like(z) + (w != 0)[..., None] for z, w in pairs]
+        sums = [pull(x)[0] for x in (counted, list(map(jnp.ones_like, counted)))]
+        own, every = jax.lax.stop_gradient(replicas.pmean(sums, self.axis_name))
+        return {k: linalg.ratio(abs(own[k]), abs(every[k])) for k in own}
 
     def penalty(self) -> Named:
         """The mean diagonal curvature, by parameter, of the penalties that are in no factor."""
