@@ -156,7 +156,7 @@ def tracing(optimizer, loss_fn, params, args):
         return found
 
     jax.clear_caches()
-    with mock.patch("jaxcurv._tracing.model.read_terms", timed):
+    with mock.patch("jaxcurv._tracing.reading.read_terms", timed):
         start = time.perf_counter()
         jax.jit(step).lower(*operands)
         return time.perf_counter() - start, sum(spent)

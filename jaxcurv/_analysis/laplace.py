@@ -22,7 +22,7 @@ from jaxcurv._estimation.options import Options
 from jaxcurv._estimation.problem import Problem
 from jaxcurv._matrices.base import MAX_DENSE_SIZE
 from jaxcurv._matrices.low_rank import LowRank
-from jaxcurv._tracing.model import losses_of
+from jaxcurv._tracing.reading import losses_of
 from jaxcurv._tracing.term_counts import counted_terms
 
 # Each curvature's fit, and whether it takes a backward pass for each output of an example.

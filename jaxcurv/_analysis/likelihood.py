@@ -14,7 +14,8 @@ from jaxcurv._estimation.pooling import Summed
 from jaxcurv._tracing import families, marks, views
 from jaxcurv._tracing.evaluate import Evaluator, Scope
 from jaxcurv._tracing.graph import Node, Op
-from jaxcurv._tracing.model import Model, losses_of, read_loss
+from jaxcurv._tracing.model import Model
+from jaxcurv._tracing.reading import losses_of, read_loss
 from jaxcurv._tracing.terms import Mark, Term
 
 # Weights that differ by less than this share count as equal.

@@ -15,7 +15,8 @@ from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation import modes
 from jaxcurv._layers.lengths import find_spans
 from jaxcurv._layers.plan import Plan
-from jaxcurv._tracing.model import CONVEX, Model, check_total, real_params, trace
+from jaxcurv._tracing.model import Model
+from jaxcurv._tracing.reading import CONVEX, check_total, real_params, trace
 
 MAX_FACTOR_SIZE = 4097
 _WITH_ANOTHER_MODE = (

@@ -33,7 +33,8 @@ from jaxcurv._matrices.outer import Outer
 from jaxcurv._tracing import derivatives
 from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv._tracing.graph import lengths, walk
-from jaxcurv._tracing.model import Model, trace
+from jaxcurv._tracing.model import Model
+from jaxcurv._tracing.reading import trace
 from jaxcurv._tracing.terms import Mark
 from jaxcurv.losses import l2_loss
 

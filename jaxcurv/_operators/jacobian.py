@@ -20,7 +20,7 @@ from jaxcurv._estimation.problem import Problem, join
 from jaxcurv._matrices.base import Space
 from jaxcurv._matrices.gradients import Gradients, check_size
 from jaxcurv._operators.products import Lop, Rop
-from jaxcurv._tracing.model import real_params
+from jaxcurv._tracing.reading import real_params
 
 # The most entries of a kernel: 4 GiB in float32.
 MAX_KERNEL_SIZE = 2**30

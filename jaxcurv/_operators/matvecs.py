@@ -22,7 +22,8 @@ from jaxcurv._tracing import derivatives
 from jaxcurv._tracing.evaluate import rerun
 from jaxcurv._tracing.graph import build
 from jaxcurv._tracing.linearity import check_linear, has_custom_vjp
-from jaxcurv._tracing.model import Model, real_params
+from jaxcurv._tracing.model import Model
+from jaxcurv._tracing.reading import real_params
 from jaxcurv._tracing.terms import Mark
 
 

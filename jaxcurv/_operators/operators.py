@@ -27,7 +27,7 @@ from jaxcurv._matrices.restricted import Restricted
 from jaxcurv._operators import centres, matvecs
 from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv._tracing.graph import build
-from jaxcurv._tracing.model import read_loss
+from jaxcurv._tracing.reading import read_loss
 
 # An operator over no more parameters than this is made dense, and solved exactly.
 MAX_DIRECT_SIZE = 1024

@@ -8,7 +8,8 @@ from jaxcurv._tracing import growth
 from jaxcurv._tracing.counts import Counts
 from jaxcurv._tracing.graph import Node, walk
 from jaxcurv._tracing.growth import Growth
-from jaxcurv._tracing.model import Model, read_loss
+from jaxcurv._tracing.model import Model
+from jaxcurv._tracing.reading import read_loss
 from jaxcurv._tracing.terms import Term
 
 

@@ -15,7 +15,8 @@ from jaxcurv._core import checks, kernels, linalg, replicas, trees
 from jaxcurv._core.trees import PyTree
 from jaxcurv._estimation.estimator import as_arrays
 from jaxcurv._estimation.options import selection
-from jaxcurv._tracing.model import Model, real_params
+from jaxcurv._tracing.model import Model
+from jaxcurv._tracing.reading import real_params
 
 Named = dict[str, Array]
 

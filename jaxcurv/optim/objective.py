@@ -18,7 +18,8 @@ from jaxcurv._tracing import derivatives
 from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv._tracing.evaluate import Evaluator, Scope, rerun
 from jaxcurv._tracing.graph import Node, Op, downstream, has_derivative, needed, walk
-from jaxcurv._tracing.model import Model, losses_of, read_loss
+from jaxcurv._tracing.model import Model
+from jaxcurv._tracing.reading import losses_of, read_loss
 from jaxcurv._tracing.repeats import merge_repeats
 from jaxcurv._tracing.terms import Mark, Term
 from jaxcurv.optim.inputs import Named

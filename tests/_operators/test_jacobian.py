@@ -9,7 +9,7 @@ from jaxcurv._core import pieces
 from jaxcurv._core.trees import Bundle
 from jaxcurv._estimation.rows import jacobian_source
 from jaxcurv._matrices import outer
-from jaxcurv._tracing.model import real_params
+from jaxcurv._tracing.reading import real_params
 from tests import dense_answers
 from tests.dense_answers import arrays, assert_close, normal
 

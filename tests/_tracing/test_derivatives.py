@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas
 
 import jaxcurv
-from jaxcurv._tracing.model import trace
+from jaxcurv._tracing.reading import trace
 from tests.dense_answers import (
     arrays,
     assert_close,

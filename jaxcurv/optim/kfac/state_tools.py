@@ -11,7 +11,7 @@ import jax
 
 from jaxcurv._core.shards import new_state
 from jaxcurv._core.trees import PyTree
-from jaxcurv._tracing.model import real_params
+from jaxcurv._tracing.reading import real_params
 
 
 def mappable(init: Callable[[PyTree], Any], state_type: Any) -> Callable[[PyTree], Any]:
