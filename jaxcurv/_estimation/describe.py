@@ -19,6 +19,7 @@ from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import Table, factor_shapes, memory
 from jaxcurv._matrices.layout import Place
 from jaxcurv._tracing import derivatives
+from jaxcurv._tracing.families import UNRECOGNISED
 from jaxcurv._tracing.linearity import has_custom_vjp
 from jaxcurv._tracing.term_counts import counted_terms
 
@@ -56,6 +57,7 @@ def describe(
     """
     options.pop("compute_params_stats", None)
     settings = Options.given("describe", loss_fn, **{"allow_unused": True, **options})
+    settings.any_loss = True
     if settings.axis_name is None:
         data = dataset_of(args)
         args = next(data._pass(False)).open() if data else one_batch(loss_fn, params, args)
@@ -88,14 +90,15 @@ def describe(
     if count := len(plan.interacting()):
         caption += f"; batch norm mixes the examples' gradients of {count} of the parameters"
     note = "\n".join([*_hints(plan, fallback), state_size(for_kfac, kfac_plan)])
-    return Table(caption, rows, note, _terms(settings, params, args))
+    return Table(caption, rows, note, _terms(settings, params, args, plan))
 
 
-def _terms(options: Options, params: PyTree, args: tuple) -> list[dict[str, str]]:
+def _terms(options: Options, params: PyTree, args: tuple, plan: Plan) -> list[dict[str, str]]:
     """A row for each term. Weight decay has one, however many parameters it adds up."""
     unbound = replicas.unbound_axes(options.axis_name)
     counted = counted_terms(options.loss_fn, params, args, options.has_aux, unbound)
     marked, rows = any(term.emit for term in counted), []
+    for_kfac = any(mark.loss is UNRECOGNISED for mark in plan.model.marks)
     for term, count in counted.items():
         if term.emit or (term.loss and not (term.penalty or marked)):
             curvature = "yes"
@@ -103,6 +106,8 @@ def _terms(options: Options, params: PyTree, args: tuple) -> list[dict[str, str]
             curvature = "no: it is a penalty, which kfac adds to its damping"
         elif term.loss:
             curvature = "no: the loss has marks, which choose the terms"
+        elif for_kfac:
+            curvature = "only kfac has a stand-in for it; for the rest, mark it with losses.convex"
         else:
             curvature = "no: it is not a known loss; mark it with losses.convex"
         name = "weight decay" if term.is_decay else term.name if term.loss else f"`{term.name}`"

@@ -54,7 +54,8 @@ class Options:
     """A loss function and how to estimate its curvature; `fisher_estimator` explains each field.
 
     It is a pytree, so that it crosses `jit` in a `trees.Bundle` with the arrays that it may hold.
-    `for_steps` is the optimizer's own, and turns on `sums.weighted` among its other choices.
+    `for_steps` is the optimizer's own, and turns on `sums.weighted` among its other choices. So
+    is `any_loss`, by which unrecognised losses stand in where the known ones miss a parameter.
     """
 
     loss_fn: Callable
@@ -72,6 +73,7 @@ class Options:
     fallback: str = "diagonal"
     experts: bool = True
     for_steps: bool = False
+    any_loss: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.loss_fn):
@@ -95,7 +97,7 @@ class Options:
         for name in (name for name in options if name not in known):
             raise TypeError(
                 f"{caller}() got an unexpected keyword argument {name!r}. Beside its own, it takes "
-                f"those of fisher_estimator: {', '.join(known[1:-2])}."
+                f"those of fisher_estimator: {', '.join(known[1:-3])}."
             )
         return cls(*args, **options)
 
@@ -116,17 +118,18 @@ class Options:
         """The names of the floating-point parameters that `wrt` selects."""
         return selection("wrt", self.wrt, params)
 
-    def trace(self, params: PyTree, args: Sequence) -> Model:
-        """The loss on this batch."""
+    def trace(self, params: PyTree, args: Sequence, names: Sequence[str] = ()) -> Model:
+        """The loss on this batch, for the curvature of the parameters `names`."""
         unbound = replicas.unbound_axes(self.axis_name)
         remedy = CONVEX if self.kind.needs == "hessian_root" else _WITH_ANOTHER_MODE
-        return trace(self.loss_fn, params, args, self.has_aux, unbound, remedy)
+        wanted = names if self.any_loss and self.kind.needs in ("sample", "gradient") else ()
+        return trace(self.loss_fn, params, args, self.has_aux, unbound, remedy, wanted)
 
     def plan(self, params: PyTree, args: Sequence, visible: Sequence[str] | None = None) -> Plan:
         """Traces the loss and assigns blocks to the selected parameters among those `visible`."""
-        on = functools.partial(self.trace, params)
-        model = on(args)
         names = [name for name in self.selected(params) if visible is None or name in visible]
+        on = functools.partial(self.trace, params, names=names)
+        model = on(args)
         plan = Plan(model, names, self.allow_unused, None, self.experts, self.fallback)
         if spans := find_spans(plan.uses, on, args):
             plan = Plan(model, names, self.allow_unused, spans, self.experts, self.fallback)

@@ -114,9 +114,16 @@ class Plan:
         nodes = {name: self.model.params[name] for name in self.names}
         unused = [name for name, node in nodes.items() if node.size and node not in live]
         if unused and not allowed:
-            others = needed(x.z for x in self.model.unmarked if not x.penalty)
-            used = any(nodes[name] in others for name in unused)
-            remedy = "Other terms do. Mark every term of the loss" if used else "Remove them"
+            own = {nodes[name] for name in unused}
+            users = [x for x in self.model.unmarked if not x.is_decay and own & needed([x.z])]
+            remedy = "Remove them"
+            if not all(x.penalty for x in users):
+                remedy = "Other terms do. Mark every term of the loss"
+            elif users:
+                remedy = (
+                    "Only terms with no data do. If they are weights of losses for kfac to learn, "
+                    "apply them to each example's loss, before the mean. Otherwise remove them"
+                )
             raise ValueError(
                 f"No marked or recognised loss depends on these parameters:{trees.listing(unused)}"
                 f"{remedy}, or pass allow_unused=True to give them zero curvature."

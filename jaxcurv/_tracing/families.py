@@ -1,5 +1,6 @@
 """The kinds of loss: each one's value, gradient, distribution and square root of its curvature."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -17,6 +18,12 @@ from jaxcurv._tracing.marks import Loss, Noise, Root
 Axis = int | tuple[int, ...]
 
 IDENTITY = Loss("identity_loss", jnp.ones_like)
+# The one that `kfac` puts on a plain loss. Its random signs let it share a pass with known losses.
+UNRECOGNISED = dataclasses.replace(
+    IDENTITY, sample=lambda noise, z: noise.draw(random_signs, z), fisher_root=lambda _: lambda z: z
+)
+# Their outputs are the losses themselves, and not the model's.
+OF_LOSSES = IDENTITY, UNRECOGNISED
 
 
 def classes_last(x: ArrayLike, shape: tuple[int, ...], axis: Axis | None) -> Array:

@@ -15,6 +15,7 @@ from jaxcurv._core import linalg, replicas
 from jaxcurv._core.trees import PyTree
 from jaxcurv._tracing import derivatives, graph
 from jaxcurv._tracing.evaluate import Evaluator, Scope, private_copies, read
+from jaxcurv._tracing.families import UNRECOGNISED
 from jaxcurv._tracing.graph import Node, Op, Program, lengths, needed, walk, writes
 from jaxcurv._tracing.linearity import check_linear, has_custom_vjp
 from jaxcurv._tracing.terms import Mark, Site, Term
@@ -216,10 +217,11 @@ class Model:
         return {name: jnp.maximum(jnp.nan_to_num(x), 0) for name, x in means.items()}
 
     def weights(self, axis_name: replicas.AxisName = None) -> list[Array]:
-        """Each mark's `w = ∂(total)/∂ℓ`."""
+        """Each mark's `w = ∂(total)/∂ℓ`; its magnitude, where `ℓ` is not known to be a loss."""
         terms = [mark.term for mark in self.marks]
         slopes = self.slopes([x for term in terms for x in term.sites if x.a], axis_name)
-        return [_combined(term, slopes, lambda x: x.a).sum(-1) for term in terms]
+        found = [_combined(term, slopes, lambda x: x.a).sum(-1) for term in terms]
+        return [abs(w) if x.loss is UNRECOGNISED else w for x, w in zip(terms, found, strict=True)]
 
     def with_labels(self, targets: list[list[Array]], axis_name: replicas.AxisName) -> list:
         """`targets`, with the labels of the recognised losses, which the total's slopes tell."""

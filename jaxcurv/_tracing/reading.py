@@ -1,6 +1,8 @@
 """Traces a user's loss function into a `Model`, and checks its parameters and its result."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ from jax import Array
 
 from jaxcurv._core import trees
 from jaxcurv._core.trees import PyTree
+from jaxcurv._tracing import unrecognised
 from jaxcurv._tracing.graph import build
 from jaxcurv._tracing.model import Model
 from jaxcurv._tracing.terms import Term, read_terms
@@ -66,6 +69,14 @@ def read_loss(
 
     No term gives curvature yet.
     """
+    model = _unread(loss_fn, params, args, has_aux, unbound)
+    return dataclasses.replace(model, terms=read_terms(model.program, model.params))
+
+
+def _unread(
+    loss_fn: Callable, params: PyTree, args: Sequence, has_aux: bool, unbound: Sequence
+) -> Model:
+    """`read_loss`, without the terms."""
     floats = real_params(params)
     _, with_floats = trees.select(params, trees.is_inexact)
     others, with_others = trees.select(
@@ -87,7 +98,7 @@ def read_loss(
     program = build(jax.make_jaxpr(total, axis_env=axes)(list(floats.values()), others))
     nodes = dict(zip(floats, program.inputs, strict=False))
     inputs = dict(zip(program.inputs, values, strict=True))
-    return Model(program, nodes, inputs, read_terms(program, nodes), [], axes)
+    return Model(program, nodes, inputs, [], [], axes)
 
 
 def losses_of(every: list[Term], remedy: str = CONVEX) -> list[Term]:
@@ -112,8 +123,16 @@ def trace(
     has_aux: bool,
     unbound: Sequence = (),
     remedy: str = CONVEX,
+    wanted: Collection[str] = (),
 ) -> Model:
-    """`read_loss`, with curvature from the marked terms, or else the recognised ones of data."""
+    """`read_loss`, with curvature from the marked terms, or else the recognised ones of data.
+
+    Where those would miss one of the `wanted` parameters, unrecognised losses give curvature too.
+    """
     model = read_loss(loss_fn, params, args, has_aux, unbound)
+    if missed := unrecognised.missed(model, wanted):
+        unread = functools.partial(_unread, loss_fn, params, has_aux=has_aux, unbound=unbound)
+        model = unrecognised.marked(unread, args, missed)
+        return model.only(x for x in losses_of(model.terms, remedy) if not x.penalty)
     terms = losses_of(model.terms, remedy)
     return model.only([x for x in terms if x.emit] or [x for x in terms if not x.penalty])

@@ -183,7 +183,7 @@ UNKNOWN = {
 def test_a_loss_with_no_known_term_is_told_its_last_operation_and_its_callers_remedy(name):
     loss_fn = loss_of(UNKNOWN[name])
     with pytest.raises(ValueError, match=rf"ends in `{name}`.*identity_loss and pass mode="):
-        jaxcurv.kfac(loss_fn, (DATA,)).init(PARAMS)
+        jaxcurv.scale_by_kfac(loss_fn, (DATA,)).init(PARAMS)
     for call in (
         lambda: jaxcurv.natural_gradient(loss_fn, (DATA,)).init(PARAMS),
         lambda: jaxcurv.minimize(loss_fn, PARAMS, DATA),

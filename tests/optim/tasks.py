@@ -1,5 +1,6 @@
 """Holds `kfac` to Adam on generated tasks: `python -m tests.optim.tasks [count] [first seed]`.
 
+With `other` as a third argument, the losses are ones that are not recognised.
 A task's data are traced, so one compilation serves all that have its `Shape`.
 """
 
@@ -29,6 +30,20 @@ LOSSES = {
 }
 
 
+def negative_binomial(z, y, k=5.0):
+    spread = (y + k) * (jnp.logaddexp(z, jnp.log(k)) - jnp.log(y + k))
+    return (spread - y * z + jax.scipy.special.xlogy(y, y)).sum(1)
+
+
+# Each with the loss whose labels it takes.
+OTHERS = {
+    "absolute": (lambda z, y: abs(z - y).sum(1), "huber"),
+    "hinge": (lambda z, y: optax.hinge_loss(z, 2 * y - 1).sum(1), "sigmoid"),
+    "negative binomial": (negative_binomial, "poisson"),
+}
+EACH = LOSSES | {name: each for name, (each, _) in OTHERS.items()}
+
+
 class Shape(NamedTuple):
     losses: tuple[str, ...]
     hidden: object
@@ -38,6 +53,7 @@ class Shape(NamedTuple):
 MIXTURES = ("squares", "sigmoid"), ("softmax", "poisson")
 _KINDS = [*zip(LOSSES), *MIXTURES], (None, jnp.tanh, jax.nn.relu), (1, 4, 32, EXAMPLES)
 SHAPES = list(itertools.starmap(Shape, itertools.product(*_KINDS)))
+OTHER_SHAPES = list(itertools.starmap(Shape, itertools.product(zip(OTHERS), *_KINDS[1:])))
 
 
 def loss_fn(shape, params, x, ys, weights, decay):
@@ -45,7 +61,7 @@ def loss_fn(shape, params, x, ys, weights, decay):
         x = shape.hidden(x @ w + b)
     heads = jnp.split(x @ params[-1][0] + params[-1][1], len(shape.losses), 1)
     terms = zip(shape.losses, heads, ys, weights, strict=True)
-    total = sum(weight * LOSSES[name](z, y).mean() for name, z, y, weight in terms)
+    total = sum(weight * EACH[name](z, y).mean() for name, z, y, weight in terms)
     return total + decay * sum(jnp.sum(w**2) for w, _ in params)
 
 
@@ -82,13 +98,14 @@ def draw(seed, shape=None):
     signal = np.tanh(x) if shape.hidden else x
     unit = 10 ** rng.uniform(-6, 6) if "targets" in odd else 1.0
     zs = [signal @ rng.normal(size=(INPUTS, OUTPUTS)) / 2 for _ in shape.losses]
-    ys = [labels(name, z, rng, unit) * 1.0 for name, z in zip(shape.losses, zs, strict=True)]
+    kinds = [OTHERS[name][1] if name in OTHERS else name for name in shape.losses]
+    ys = [labels(kind, z, rng, unit) * 1.0 for kind, z in zip(kinds, zs, strict=True)]
     if "units" in odd:
         x *= 10 ** (rng.uniform(-3, 3) + rng.uniform(-3, 3, INPUTS) * rng.integers(2))
     x, *ys = (np.resize(z, (STEPS, shape.batch, z.shape[1])) for z in (x, *ys))
     if "drift" in odd:
         early = np.arange(STEPS)[:, None, None] < STEPS // 3
-        real = shape.losses[0] in ("squares", "huber")
+        real = kinds[0] in ("squares", "huber")
         ys[0] = np.where(early, 1e-3 * ys[0] if real else np.roll(ys[0], 1, 2), ys[0])
     sizes = INPUTS, *[16, 16] * bool(shape.hidden), OUTPUTS * len(ys)
     params = [(rng.normal(size=(m, n)) / m**0.5, np.zeros(n)) for m, n in itertools.pairwise(sizes)]
@@ -98,9 +115,9 @@ def draw(seed, shape=None):
     arrays = params, x, ys, weights, decay, "schedule" in odd
     least = 0.0  # A network can learn a whole set by heart.
     if shape.batch < EXAMPLES:
-        for name, z, y, weight in zip(shape.losses, zs, ys, weights, strict=True):
-            outputs = np.float32(ideal(name, z[-LAST * shape.batch :], unit))
-            least += weight * float(LOSSES[name](outputs, y[-LAST:].reshape(-1, OUTPUTS)).mean())
+        for name, kind, z, y, weight in zip(shape.losses, kinds, zs, ys, weights, strict=True):
+            outputs = np.float32(ideal(kind, z[-LAST * shape.batch :], unit))
+            least += weight * float(EACH[name](outputs, y[-LAST:].reshape(-1, OUTPUTS)).mean())
     return shape, odd, jax.tree.map(np.float32, arrays), least
 
 
@@ -153,13 +170,14 @@ def check(seed, shape=None):
     }
 
 
-def main(count=1000, start=0):
+def main(count=1000, start=0, shapes=SHAPES):
     totals = collections.Counter()
-    for first in range(start, start + min(count, len(SHAPES))):
-        for seed in range(first, start + count, len(SHAPES)):
-            if faults := [name for name, found in check(seed).items() if found]:
+    for first in range(start, start + min(count, len(shapes))):
+        for seed in range(first, start + count, len(shapes)):
+            shape = shapes[seed % len(shapes)]
+            if faults := [name for name, found in check(seed, shape).items() if found]:
                 totals.update(faults)
-                (names, hidden, batch), odd, *_ = draw(seed)
+                (names, hidden, batch), odd, *_ = draw(seed, shape)
                 model = hidden.__name__ if hidden else "linear"
                 print(seed, *faults, "+".join(names), model, batch, *sorted(odd), sep=", ")
         jax.clear_caches()
@@ -170,4 +188,5 @@ def main(count=1000, start=0):
 if __name__ == "__main__":
     import tests.conftest  # noqa: F401  # Its flags halve the time to compile.
 
-    sys.exit(main(*map(int, sys.argv[1:])))
+    chosen = OTHER_SHAPES if sys.argv[3:] == ["other"] else SHAPES
+    sys.exit(main(*map(int, sys.argv[1:3]), shapes=chosen))

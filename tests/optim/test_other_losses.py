@@ -136,4 +136,4 @@ def test_a_parameter_that_only_another_term_reads_is_not_to_be_removed():
     cases = {"Mark every term": lambda v, x: abs(x @ v).mean(), "Remove": lambda v, x: v @ v}
     for remedy, other in cases.items():
         with pytest.raises(ValueError, match=rf"  v\n.*{remedy}"):
-            jaxcurv.kfac(loss, (X[0], Y[0], other)).init(params)
+            jaxcurv.scale_by_kfac(loss, (X[0], Y[0], other)).init(params)

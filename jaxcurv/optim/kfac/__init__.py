@@ -177,6 +177,10 @@ def kfac(
     an option that is left out is chosen from what the optimizer measures. The manual's guide to the
     optimizer gives each formula, under "The method".
 
+    `loss_fn` may be any loss of examples. Where no marked or recognised term depends on a
+    parameter, the gradients of the per-example losses stand in for its curvature. That needs a
+    loss with no marks, and the default `mode` or "empirical".
+
     Args:
         learning_rate: A number or a schedule. By default steps start short, and grow to Newton's
             while successive gradients agree, within the two bounds below. The factors are then
@@ -233,6 +237,7 @@ def kfac(
         experts=experts,
         fallback=fallback,
         for_steps=damping is None,
+        any_loss=True,
     )
     checks.check("learning_rate", learning_rate, checks.NON_NEGATIVE, schedule=True)
     checks.multiplier(schedule)

@@ -12,7 +12,7 @@ no unit of its own, such as `abs` or a sum, counts as a link there.
 from typing import NamedTuple
 
 from jaxcurv._tracing import views
-from jaxcurv._tracing.families import IDENTITY
+from jaxcurv._tracing.families import OF_LOSSES
 from jaxcurv._tracing.graph import CONTROL_FLOW, Node, Op, before, needed
 from jaxcurv._tracing.model import Model
 from jaxcurv._tracing.terms import Mark, profiles
@@ -58,7 +58,7 @@ def _follow(mark: Mark, moving: set[Node], cancelling: set[Op], found: Links) ->
             pending.append(base)
         elif node.links:
             pending += node.links
-        elif node.op and mark.loss is IDENTITY and _has_no_unit(node.op):
+        elif node.op and mark.loss in OF_LOSSES and _has_no_unit(node.op):
             found.affine.add(node.op)
             pending += node.op.inputs
         elif node.op and (node.op.name in _AFFINE or node.op in cancelling):

@@ -10,7 +10,7 @@ from jaxcurv._core import replicas
 from jaxcurv._layers.plan import Plan
 from jaxcurv._tracing import axes, views
 from jaxcurv._tracing.constants import literal
-from jaxcurv._tracing.families import GAUSSIAN, IDENTITY
+from jaxcurv._tracing.families import GAUSSIAN, OF_LOSSES
 from jaxcurv._tracing.graph import (
     CONTROL_FLOW,
     Node,
@@ -96,7 +96,7 @@ class Roles:
         affine, rectifying = links.links(plan.model)
         linear = _linear(plan.model, affine)
         exponents = _exponents(plan.model)
-        unbounded = [x for x in plan.model.marks if exponents or x.loss is IDENTITY]
+        unbounded = [x for x in plan.model.marks if exponents or x.loss in OF_LOSSES]
         last = _linear(plan.model, affine | _after_layers(plan.model, unbounded))
         offsets = last.intersection(exponents, trained)
         looked_up, picked = tables(plan), picks(plan, axis_name)

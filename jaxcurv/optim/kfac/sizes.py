@@ -3,6 +3,7 @@
 A constant changes no gradient, so it must change no step. The size is therefore the sum of the
 terms in their usual forms, which are zero at best: for counts the deviance, and for a normal
 `χ² = Σ w r² e⁻ᵛ / 2`. Where a term is of no known kind, it is the loss's own magnitude.
+Unrecognised losses may cancel, as a policy's do, so it is at least their `Σ |w ℓ|`.
 """
 
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ from jax import Array, lax
 
 from jaxcurv._core import linalg, replicas
 from jaxcurv._tracing.channels_last import channels_last
-from jaxcurv._tracing.families import GAUSSIAN
+from jaxcurv._tracing.families import GAUSSIAN, UNRECOGNISED
 from jaxcurv._tracing.marks import Loss
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac.damping import DECADE
@@ -51,7 +52,7 @@ def sizes(model: Model, learned: tuple[int, ...], step: Named, axes: replicas.Ax
     @channels_last
     def sums(params: Named) -> Named:
         loss, outputs, targets = model.evaluated(params)
-        found = {"loss": loss} | _normal(learned, outputs, weights)
+        found: dict[str, Any] = {"loss": loss} | _normal(learned, outputs, weights)
         if _is_known(model):
             targets = model.with_labels(targets, axes)
             marks = sum(
@@ -60,6 +61,8 @@ def sizes(model: Model, learned: tuple[int, ...], step: Named, axes: replicas.Ax
                 if i not in learned
             )
             found["plain"] = marks + _penalty(model, params)
+        if own := [i for i, mark in enumerate(model.marks) if mark.loss is UNRECOGNISED]:
+            found["least"] = sum(_sum(weights[i], abs(outputs[i][..., 0])) for i in own)
         return found
 
     found = lax.scan(lambda x, _: (new, sums(x)), old, length=2)[1]
@@ -73,7 +76,7 @@ def sizes(model: Model, learned: tuple[int, ...], step: Named, axes: replicas.Ax
             # Beyond its guard, as in `log(p + 1e-7)`, a loss has no slope to tell its labels by.
             fall = losses[0] - losses[1] - precision * abs(losses[1])
             own = jnp.where(fall > 0, jnp.maximum(own, other + fall), own)
-        return Sizes(losses, (own, other), odds, abs(size[0]))
+        return Sizes(losses, (own, other), odds, _at_least(abs(size[0]), x))
     # The rest is a difference, of which `χ²` may leave only rounding error.
     rounding = precision * abs(x["normal"])
     plain = x.get("plain", (abs(losses - x["normal"]) - rounding).clip(0))
@@ -82,7 +85,13 @@ def sizes(model: Model, learned: tuple[int, ...], step: Named, axes: replicas.Ax
     # means are far too large: a variance that explains them would hide that.
     held = plain + chi_square * linalg.ratio(x["squares"], x["squares"][0])
     compared = jnp.where((x["uneven"][0] == 0) | (held[0] > DECADE * held[1]), held, losses)
-    return Sizes(losses, compared, odds, plain[0], jnp.maximum(chi_square, unit), unit)
+    return Sizes(
+        losses, compared, odds, _at_least(plain[0], x), jnp.maximum(chi_square, unit), unit
+    )
+
+
+def _at_least(size: Array, sums: Named) -> Array:
+    return jnp.maximum(size, sums["least"][0]) if "least" in sums else size
 
 
 def _is_known(model: Model) -> bool:

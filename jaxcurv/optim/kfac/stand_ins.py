@@ -12,7 +12,7 @@ from jaxcurv._core import linalg, replicas
 from jaxcurv._estimation.passes import Passes
 from jaxcurv._matrices import sums
 from jaxcurv._matrices.sums import Statistics
-from jaxcurv._tracing.families import IDENTITY
+from jaxcurv._tracing.families import OF_LOSSES
 from jaxcurv._tracing.marks import Noise
 from jaxcurv.optim.kfac import secant
 from jaxcurv.optim.kfac.damping import DECADE
@@ -31,7 +31,7 @@ def directions(passes: Passes, key: Array, any_scale: bool) -> Callable[[Any], l
     def stand_in(number: int) -> Callable[[Array, Any], Array]:
         mark = passes.plan.model.marks[number]
         outputs, weights = passes.outputs[number], passes.weights[number]
-        if mark.loss is IDENTITY and any_scale:
+        if mark.loss in OF_LOSSES and any_scale:
             scale = lax.rsqrt(2 * spread(outputs[..., 0], weights, axis_name))
             return lambda s, _: scale.astype(s.dtype) * s
         if passes.mode.needs == "gradient" or not secant.applies(mark.loss):
