@@ -16,6 +16,7 @@ from jaxcurv._matrices.layout import Layout, Place
 from jaxcurv._matrices.regions import Region, overlap
 from jaxcurv._tracing.axes import BROADCASTING
 from jaxcurv._tracing.example_axis import SINGLE, Examples
+from jaxcurv._tracing.families import UNRECOGNISED
 from jaxcurv._tracing.graph import Op, needed
 from jaxcurv._tracing.model import Model
 
@@ -116,12 +117,11 @@ class Plan:
         if unused and not allowed:
             own = {nodes[name] for name in unused}
             users = [x for x in self.model.unmarked if not x.is_decay and own & needed([x.z])]
-            remedy = "Remove them"
-            if not all(x.penalty for x in users):
-                remedy = "Other terms do. Mark every term of the loss"
-            elif users:
+            remedy = "Other terms do. Mark every term of the loss" if users else "Remove them"
+            stand_in = any(mark.loss is UNRECOGNISED for mark in self.model.marks)
+            if users and (stand_in or all(x.penalty for x in users)):
                 remedy = (
-                    "Only terms with no data do. If they are weights of losses for kfac to learn, "
+                    "No example's loss does. If they are weights of losses for kfac to learn, "
                     "apply them to each example's loss, before the mean. Otherwise remove them"
                 )
             raise ValueError(

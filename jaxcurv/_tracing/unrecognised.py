@@ -1,21 +1,23 @@
 """Marks the per-example losses of a function that has none of a known kind, for `kfac`.
 
-They are the last arrays with an entry for each example on the way to the total. Their gradients'
+They are the last arrays on the way to the total, but for summaries of the batch. Their gradients'
 outer products are no Hessian, but they are a metric to step by.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Sequence
 
 from jax import Array
 
 from jaxcurv._core import trees
-from jaxcurv._tracing import growth
+from jaxcurv._tracing import axes, growth
+from jaxcurv._tracing.constants import literal
 from jaxcurv._tracing.families import UNRECOGNISED
-from jaxcurv._tracing.graph import Node, Op, has_derivative, needed, walk
+from jaxcurv._tracing.graph import Node, Op, downstream, has_derivative, needed, walk
 from jaxcurv._tracing.marks import mark
 from jaxcurv._tracing.model import Model
-from jaxcurv._tracing.terms import read_terms
+from jaxcurv._tracing.terms import penalties, read_terms
 from jaxcurv._tracing.terms.editing import Editor, operands, operation
 
 # With one operand that moves, these only weigh or mask it.
@@ -38,16 +40,14 @@ def marked(unread: Callable[[Sequence], Model], args: Sequence, names: Collectio
     """
     model = unread(args)
     program = model.program
+    ops, editor = list(walk(program.ops)), Editor(program, model.params.values())
     arrays, with_arrays = trees.select(tuple(args), trees.is_array)
     batch = program.inputs[len(program.inputs) - len(arrays) :]
     rows = growth.measure(program, batch, lambda x: unread(with_arrays(x)).program).rows
-    editor = Editor(program, (model.params[name] for name in names))
-    readers = _readers(editor, rows)
-    if not readers:  # Then the function closes over its data.
-        closed = (x for op in walk(program.ops) for x in op.inputs if x.constant is not None)
-        readers = _readers(editor, growth.assume(program, [x for x in closed if x.size > 1]).rows)
+    wanted = downstream(ops, (model.params[name] for name in names), has_derivative)
+    readers = _readers(editor, wanted, model.batched, _summaries(ops, rows, editor.moving))
     made: dict[tuple, Node] = {}
-    for op in [op for op in walk(program.ops) if op in readers]:
+    for op in (op for op in ops if op in readers):
         body = editor.body_of(op)
         for node in (x for x in readers[op] if (x, id(body)) not in made):
             new, place = editor.traced(_marked, [node], op.parent), body.ops.index(op)
@@ -60,24 +60,60 @@ def _marked(losses: Array) -> Array:
     return mark(UNRECOGNISED, losses, losses[..., None])
 
 
-def _readers(editor: Editor, rows: set[Node]) -> dict[Op, list[Node]]:
-    """The operations that read per-example losses, each with those. `rows` grow with the batch."""
+def _summaries(ops: list[Op], rows: set[Node], moving: set[Node]) -> set[Node]:
+    """What is made of sums over the `rows` that grow with the batch, such as each task's mean loss.
+
+    What goes on to a layer or meets a target is none: the rows were then a set's or a sequence's.
+    """
+    sums = [x for op in ops if not rows.isdisjoint(op.inputs) for x in op.outputs if x not in rows]
+    pooled = downstream(ops, sums, lambda x: x not in rows)
+
+    def starts_anew(op: Op) -> bool:
+        others = [x for x in op.inputs if x not in pooled and x not in rows and x.size > 1]
+        data = [x for x in others if x not in moving and literal(x) is None]
+        return bool(others if op.name in axes.PRODUCTS else data and op.name not in _WEIGHING)
+
+    anew = [x for op in ops if starts_anew(op) for x in op.outputs if x in pooled]
+    return pooled - downstream(ops, anew, lambda x: bool(x.shape) and x not in rows)
+
+
+def _readers(
+    editor: Editor, wanted: set[Node], batched: set[Node], summaries: set[Node]
+) -> dict[Op, list[Node]]:
+    """The operations that read per-example losses among the `wanted` values, each with those."""
+
+    def only_weighs(node: Node) -> bool:
+        name, moved = operation(node), editor.moved(node)
+        alone = name in _WEIGHING and [x.shape for x in moved] == [node.shape]
+        return alone and (name != "div" or moved[0] is operands(node)[0])
+
+    @functools.cache
+    def reads_data(node: Node) -> bool:
+        return node in batched or not penalties.is_direct(node, editor.moving)
+
+    @functools.cache
+    def adds_another(node: Node) -> bool:
+        """Whether it is a sum with a loss that needs no stand-in, which a mark would hide."""
+        if operation(node) not in ("add", "sub") and not only_weighs(node):
+            return False
+        moved = editor.moved(node)
+        # A wanted bias is no loss of its own.
+        apart = any(x in wanted and reads_data(x) for x in moved)
+        return apart and any(x not in wanted or adds_another(x) for x in moved)
 
     def are_losses(node: Node) -> bool:
-        moved = editor.moved(node)
-        weighs = operation(node) in _WEIGHING and [x.shape for x in moved] == [node.shape]
-        weighs = weighs and (operation(node) != "div" or moved[0] is operands(node)[0])
-        return node in rows and bool(node.shape) and not weighs
+        passed = node in summaries or only_weighs(node) or adds_another(node)
+        return bool(node.shape) and not passed and reads_data(node)
 
     found: dict[Op, list[Node]] = {}
     pending, seen = [editor.program.outputs[0]], set()
     while pending:
-        if (node := pending.pop()) in seen or node not in editor.moving:
+        if (node := pending.pop()) in seen:
             continue
         seen.add(node)
-        if node.op and (own := list(filter(are_losses, editor.moved(node)))):
+        sources = [x for x in (operands(node) or node.links) if x in wanted and x.size]
+        own = list(filter(are_losses, sources)) if operation(node) else []
+        if node.op and own:
             found[node.op] = own
-        pending += (
-            [x for x in operands(node) if not are_losses(x)] if operation(node) else node.links
-        )
+        pending += [x for x in sources if x not in own]
     return found

@@ -88,6 +88,43 @@ def test_masked_examples_play_no_part():
     assert_factors(first_factors(masked, X[0], Y[0]), X[0, keep], Y[0, keep])
 
 
+def pooled(p, x):
+    """Each set is the mean of its 4 members."""
+    return jax.ops.segment_sum(mlp(p, x), jnp.arange(len(x)) // 4 % 16, 16) / 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", [False, True])
+def test_sets_of_a_fixed_number_are_the_examples_and_not_their_members(head):
+    def each(p, x, y):
+        z = pooled(p[:1], x)
+        return abs((mlp(p[1:], z) if head else z) - y)
+
+    params, args = NETWORK if head else LINEAR, (X[:5], Y[:5, :16])
+    twin = trainer(lambda *x: jaxcurv.identity_loss(each(*x)).mean(), mode="empirical")
+    found = trainer(lambda *x: each(*x).mean())(params, *args)[0]
+    np.testing.assert_allclose(flat(found), flat(twin(params, *args)[0]), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_points_that_the_loss_makes_itself_are_examples_too():
+    def loss(p):
+        x = jnp.linspace(-1, 1, 256).reshape(64, 4)
+        return absolute(p, x, jnp.sin(3 * x[:, :1]))
+
+    x = np.linspace(-1, 1, 256).reshape(64, 4)
+    assert_factors(first_factors(loss), x, np.sin(3 * x[:, :1]))
+
+
+@pytest.mark.slow
+def test_a_critics_last_bias_has_a_block_beside_a_gradient_penalty():
+    def loss(p, x, y):
+        slopes = jax.grad(lambda x: mlp(p, x).sum())(x)
+        return mlp(p, x).mean() - mlp(p, x + y).mean() + jnp.mean(slopes**2)
+
+    assert "none" not in [x["block"] for x in jaxcurv.describe(loss, NETWORK, X[0], Y[0]).rows]
+
+
 @pytest.mark.slow
 def test_the_steps_are_those_of_the_marked_twin():
     twin = trainer(lambda *x: jaxcurv.identity_loss(errors(*x)).mean(), mode="empirical")
@@ -140,12 +177,19 @@ def test_losses_that_cancel_take_steps_of_the_usual_length():
     assert found < 1.5 * usual
 
 
-def two_heads(p, x, y):
-    return absolute(p["one"], x, y) + optax.l2_loss(mlp(p["other"], x), y).mean()
+SUMS = {
+    "of means": lambda own, squares: own.mean() + squares.mean(),
+    "by example": lambda own, squares: (own + squares).mean(),
+    "nested": lambda own, squares: ((2 * squares + own) + own).mean() / 2,
+}
 
 
 @pytest.mark.slow
-def test_a_recognised_term_keeps_its_curvature_beside_one_that_is_not():
+@pytest.mark.parametrize("name", SUMS)
+def test_a_recognised_term_keeps_its_curvature_beside_one_that_is_not(name):
+    def two_heads(p, x, y):
+        return SUMS[name](errors(p["one"], x, y), optax.l2_loss(mlp(p["other"], x), y))
+
     params, args = {"one": LINEAR, "other": LINEAR}, (X[0], Y[0])
     tx = jaxcurv.kfac(two_heads, args)
     state = jax.jit(stepper(tx, two_heads))((params, tx.init(params)), args)[0][1]
@@ -166,6 +210,8 @@ def test_a_learned_weight_of_each_examples_loss_is_fitted_and_one_of_their_mean_
     assert jnp.exp(trainer(each)(params, X, Y)[0]["s"] / 2) == pytest.approx(0.2, rel=0.1)
     with pytest.raises(ValueError, match=r"  s\n.*each example's loss, before the mean"):
         jaxcurv.kfac(of_mean, (X[0], Y[0])).init(params)
+    with pytest.raises(ValueError, match=r"  s\n.*each example's loss, before the mean"):
+        jaxcurv.kfac(lambda p, *x: absolute(p["net"], *x) * p["s"], (X[0], Y[0])).init(params)
 
 
 def test_what_cannot_be_served_is_still_refused():
