@@ -172,6 +172,7 @@ def test_a_penalty_gives_no_factors_and_data_that_are_closed_over_do(name):
 
 UNKNOWN = {
     "abs": lambda z, d: abs(z - d.y).mean(),
+    "sqrt": lambda z, d: jnp.sqrt(abs(z))[:, 0].mean(),
     "max": lambda z, d: jnp.maximum(1 - z * d.y, 0).mean(),
     "exp": lambda z, d: jnp.mean(jnp.exp(z) * d.y),
     "integer_pow": lambda z, d: -jnp.mean(z**2),

@@ -177,6 +177,20 @@ def test_losses_that_cancel_take_steps_of_the_usual_length():
     assert found < 1.5 * usual
 
 
+@pytest.mark.slow
+def test_a_hinge_is_fitted_nearly_as_soon_from_zeros_where_all_its_losses_are_equal():
+    def hinge(p, x, y):
+        return optax.hinge_loss(mlp(p, x), jnp.sign(y)).mean()
+
+    x, y = (z.reshape(-1, 512, z.shape[2]) for z in (X, Y))
+    starts = [NETWORK[0], jax.tree.map(np.zeros_like, NETWORK[1])], NETWORK
+    run = trainer(hinge)
+    blank, usual = (
+        run(p, *(np.tile(z, (3, 1, 1)) for z in (x, y)))[1][-50:].mean() for p in starts
+    )
+    assert blank < 1.25 * usual
+
+
 SUMS = {
     "of means": lambda own, squares: own.mean() + squares.mean(),
     "by example": lambda own, squares: (own + squares).mean(),

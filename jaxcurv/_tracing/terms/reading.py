@@ -28,7 +28,8 @@ from jaxcurv._tracing.terms.patterns import Match, Piece
 from jaxcurv._tracing.terms.term import Site, Term
 
 # Operations that say nothing of a term that ends in them.
-_UNTELLING = ("add", "sub", "mul", "div", "neg", "reduce_sum", "select_n")
+_UNTELLING = {"add", "sub", "mul", "div", "neg", "reduce_sum", "select_n"}
+_UNTELLING |= {"reshape", "slice", "squeeze"}
 
 
 def read_terms(program: Program, params: Mapping[str, Node]) -> list[Term]:

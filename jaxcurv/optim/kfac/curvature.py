@@ -194,7 +194,7 @@ class Refresher:
         """`state` with this batch's factors taken in, and whether they were finite."""
         count = now.count
         key = jax.random.fold_in(jax.random.wrap_key_data(now.key, impl="threefry2x32"), count)
-        old, batch = Average(state.statistics, state.weight), source.estimate(key)
+        old, batch = Average(state.statistics, state.weight), source.estimate(key, count)
         if now.feedback and now.roles.partial and source.plan and self.damping.given is None:
             loss = jnp.maximum(abs(source.loss()), now.feedback.recent_loss)
             raised = functools.partial(stand_ins.raised, source.stacks)

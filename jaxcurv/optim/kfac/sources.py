@@ -50,7 +50,7 @@ class Source:
     Attributes:
         stacks: The blocks.
         outline: The shapes of their statistics.
-        estimate: Gives the statistics, averaged over the replicas, for a random key.
+        estimate: Gives the statistics, averaged over the replicas, for a key and the steps taken.
         ready: Whether they were handed over, and so cost nothing.
         plan: The model on the batch, if there is one.
         axis_name: The axes over which the batch is split.
@@ -59,7 +59,7 @@ class Source:
 
     stacks: Stacks
     outline: Any
-    estimate: Callable[[Array], Statistics]
+    estimate: Callable[[Array, Array], Statistics]
     ready: bool = False
     plan: Plan | None = None
     axis_name: replicas.AxisName = None
@@ -132,10 +132,10 @@ def source(
         return dataclasses.replace(ready, plan=plan, axis_name=axis_name, every_row=every_row)
 
     @channels_last
-    def estimate(key: Array) -> Statistics:
+    def estimate(key: Array, count: Array) -> Statistics:
         passes = Passes(options, plan, key, shards=Shards.of(list(grads.values())))
         if options.for_steps:
-            passes.directions = stand_ins.directions(passes, key, any_scale)
+            passes.directions = stand_ins.directions(passes, key, any_scale, count)
         return centred(replicas.pmean(passes.statistics(), axis_name), passes)
 
     shapes: Any = outline(options, plan)
@@ -145,4 +145,4 @@ def source(
 
 def _ready(factors: Factors, grads: Named) -> Source:
     stacks = Stacks(factors.layout, factors.blocks, grads)
-    return Source(stacks, factors.blocks, lambda key: factors.blocks, ready=True)
+    return Source(stacks, factors.blocks, lambda *_: factors.blocks, ready=True)

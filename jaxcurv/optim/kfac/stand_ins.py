@@ -19,11 +19,13 @@ from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.stacks import Stacks
 
 
-def directions(passes: Passes, key: Array, any_scale: bool) -> Callable[[Any], list[Array]]:
+def directions(
+    passes: Passes, key: Array, any_scale: bool, steps: Any = math.inf
+) -> Callable[[Any], list[Array]]:
     """Those of `passes`, with `secant`'s for robust losses.
 
     Where no given rate or bound relies on its scale, so that `any_scale` will do, the curvature of
-    an `identity_loss` is divided by twice its `spread`.
+    an `identity_loss` is divided by twice its `spread` after this many `steps`.
     """
     axis_name, usual = passes.options.axis_name, passes.directions
     replica, share = replicas.replica_index(axis_name), 1 / passes.count if passes.mode.exact else 1
@@ -32,7 +34,7 @@ def directions(passes: Passes, key: Array, any_scale: bool) -> Callable[[Any], l
         mark = passes.plan.model.marks[number]
         outputs, weights = passes.outputs[number], passes.weights[number]
         if mark.loss in OF_LOSSES and any_scale:
-            scale = lax.rsqrt(2 * spread(outputs[..., 0], weights, axis_name))
+            scale = lax.rsqrt(2 * spread(outputs[..., 0], weights, axis_name, steps))
             return lambda s, _: scale.astype(s.dtype) * s
         if passes.mode.needs == "gradient" or not secant.applies(mark.loss):
             return lambda s, _: s
@@ -62,11 +64,15 @@ def raised(stacks: Stacks, batch: Statistics, slope: Array, loss: Array) -> Stat
     return sums.map_part(lambda x: times.astype(x.dtype) * x, sums.of_cotangents, batch)
 
 
-def spread(losses: Array, weights: Array, axis_name: replicas.AxisName) -> Array:
+def spread(
+    losses: Array, weights: Array, axis_name: replicas.AxisName, steps: Any = math.inf
+) -> Array:
     """The losses' mean absolute deviation, or one loss's share of their size if that is more.
 
     The empirical Fisher has the units of a squared loss. For squares it is twice the loss times
     the Hessian. Their spread is of the losses' size, and is the same if a constant is added.
+    Under a new output layer they may all be equal, and factors that are too large would linger. So
+    in the first `steps` that share is at least a tenth, and then falls as `1 / steps²`.
     """
     losses = lax.stop_gradient(losses).astype(linalg.statistics_dtype(losses.dtype))
     live = weights > 0
@@ -78,5 +84,6 @@ def spread(losses: Array, weights: Array, axis_name: replicas.AxisName) -> Array
         return linalg.ratio(total(weights * x), total(weights))
 
     count = replicas.replica_count(axis_name) * total(jnp.ones_like(losses))
+    count = count.clip(max=DECADE * jnp.maximum(jnp.asarray(steps, count.dtype) / DECADE, 1) ** 2)
     found = jnp.maximum(mean(abs(losses - mean(losses))), linalg.ratio(mean(abs(losses)), count))
     return jnp.where(found > 0, found, 1)
