@@ -19,7 +19,6 @@ from jaxcurv._layers.plan import Plan
 from jaxcurv._matrices.display import Table, factor_shapes, memory
 from jaxcurv._matrices.layout import Place
 from jaxcurv._tracing import derivatives
-from jaxcurv._tracing.families import UNRECOGNISED
 from jaxcurv._tracing.linearity import has_custom_vjp
 from jaxcurv._tracing.term_counts import counted_terms
 
@@ -33,7 +32,8 @@ def describe(
     `options` are those of `fisher_estimator`, except that unused parameters are listed by default.
     The table prints in a terminal and displays in a notebook, and its `rows` are dictionaries of
     text. So are its `terms`, which list the loss's. Its note gives the size of `kfac`'s state for
-    the parameters that `wrt` selects.
+    the parameters that `wrt` selects. Where only an unrecognised loss depends on a parameter, the
+    block shown is `kfac`'s.
 
     `verify=True` also computes, at the cost of a few gradients: it checks on this batch that the
     terms rebuild the loss's gradient, and each block each example's. It raises a `ValueError` that
@@ -98,7 +98,6 @@ def _terms(options: Options, params: PyTree, args: tuple, plan: Plan) -> list[di
     unbound = replicas.unbound_axes(options.axis_name)
     counted = counted_terms(options.loss_fn, params, args, options.has_aux, unbound)
     marked, rows = any(term.emit for term in counted), []
-    for_kfac = any(mark.loss is UNRECOGNISED for mark in plan.model.marks)
     for term, count in counted.items():
         if term.emit or (term.loss and not (term.penalty or marked)):
             curvature = "yes"
@@ -106,7 +105,7 @@ def _terms(options: Options, params: PyTree, args: tuple, plan: Plan) -> list[di
             curvature = "no: it is a penalty, which kfac adds to its damping"
         elif term.loss:
             curvature = "no: the loss has marks, which choose the terms"
-        elif for_kfac:
+        elif plan.model.has_stand_ins:
             curvature = "only kfac has a stand-in for it; for the rest, mark it with losses.convex"
         else:
             curvature = "no: it is not a known loss; mark it with losses.convex"

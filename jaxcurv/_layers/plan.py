@@ -16,7 +16,6 @@ from jaxcurv._matrices.layout import Layout, Place
 from jaxcurv._matrices.regions import Region, overlap
 from jaxcurv._tracing.axes import BROADCASTING
 from jaxcurv._tracing.example_axis import SINGLE, Examples
-from jaxcurv._tracing.families import UNRECOGNISED
 from jaxcurv._tracing.graph import Op, needed
 from jaxcurv._tracing.model import Model
 
@@ -117,13 +116,15 @@ class Plan:
         if unused and not allowed:
             own = {nodes[name] for name in unused}
             users = [x for x in self.model.unmarked if not x.is_decay and own & needed([x.z])]
-            remedy = "Other terms do. Mark every term of the loss" if users else "Remove them"
-            stand_in = any(mark.loss is UNRECOGNISED for mark in self.model.marks)
-            if users and (stand_in or all(x.penalty for x in users)):
+            if not users:
+                remedy = "Remove them"
+            elif self.model.has_stand_ins or all(x.penalty for x in users):
                 remedy = (
                     "No example's loss does. If they are weights of losses for kfac to learn, "
                     "apply them to each example's loss, before the mean. Otherwise remove them"
                 )
+            else:
+                remedy = "Other terms do. Mark every term of the loss"
             raise ValueError(
                 f"No marked or recognised loss depends on these parameters:{trees.listing(unused)}"
                 f"{remedy}, or pass allow_unused=True to give them zero curvature."

@@ -64,6 +64,11 @@ class Model:
         return [x for x in self.terms if x not in marked]
 
     @property
+    def has_stand_ins(self) -> bool:
+        """Whether unrecognised losses give curvature."""
+        return any(mark.loss is UNRECOGNISED for mark in self.marks)
+
+    @property
     def param_values(self) -> dict[str, Array]:
         return {name: jnp.asarray(self.values[node]) for name, node in self.params.items()}
 

@@ -1,4 +1,4 @@
-"""Marks the per-example losses of a function that has none of a known kind, for `kfac`.
+"""Marks the per-example losses that are of no known kind, where `kfac` needs their curvature.
 
 They are the last arrays on the way to the total, but for summaries of the batch. Their gradients'
 outer products are no Hessian, but they are a metric to step by.
@@ -26,7 +26,7 @@ _WEIGHING = {"mul", "div", "neg", "select_n", "convert_element_type"}
 
 def missed(model: Model, names: Collection[str]) -> list[str]:
     """Those of the parameters `names` on which a plain loss depends, but by no recognised term."""
-    if any(x.emit for x in model.terms):
+    if not names or any(x.emit for x in model.terms):
         return []
     known = needed(x.z for x in model.terms if x.loss and not x.penalty)
     others = needed((x.z for x in model.terms if not x.is_decay), has_derivative) - known

@@ -31,7 +31,7 @@ def absolute(p, x, y):
 def first_factors(loss, *args, params=LINEAR):
     tx = jaxcurv.kfac(loss, args)
     found = jax.jit(stepper(tx, loss))((params, tx.init(params)), args)[0][1]
-    return found.curvature.statistics["0/0"]
+    return found.curvature.statistics
 
 
 def masked(p, x, y):
@@ -79,13 +79,13 @@ def assert_factors(found, x, y):
 @pytest.mark.slow_after(3)
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_each_spelling_of_an_absolute_error_has_the_same_factors(name):
-    assert_factors(first_factors(SPELLINGS[name], X[0], Y[0]), X[0], Y[0])
+    assert_factors(first_factors(SPELLINGS[name], X[0], Y[0])["0/0"], X[0], Y[0])
 
 
 @pytest.mark.slow
 def test_masked_examples_play_no_part():
     keep = X[0, :, 0] > 0
-    assert_factors(first_factors(masked, X[0], Y[0]), X[0, keep], Y[0, keep])
+    assert_factors(first_factors(masked, X[0], Y[0])["0/0"], X[0, keep], Y[0, keep])
 
 
 def pooled(p, x):
@@ -113,7 +113,7 @@ def test_points_that_the_loss_makes_itself_are_examples_too():
         return absolute(p, x, jnp.sin(3 * x[:, :1]))
 
     x = np.linspace(-1, 1, 256).reshape(64, 4)
-    assert_factors(first_factors(loss), x, np.sin(3 * x[:, :1]))
+    assert_factors(first_factors(loss)["0/0"], x, np.sin(3 * x[:, :1]))
 
 
 @pytest.mark.slow
@@ -205,9 +205,7 @@ def test_a_recognised_term_keeps_its_curvature_beside_one_that_is_not(name):
         return SUMS[name](errors(p["one"], x, y), optax.l2_loss(mlp(p["other"], x), y))
 
     params, args = {"one": LINEAR, "other": LINEAR}, (X[0], Y[0])
-    tx = jaxcurv.kfac(two_heads, args)
-    state = jax.jit(stepper(tx, two_heads))((params, tx.init(params)), args)[0][1]
-    found = state.curvature.statistics
+    found = first_factors(two_heads, *args, params=params)
     assert_factors(found["one/0/0"], *args)
     np.testing.assert_allclose(found["other/0/0"]["g"], 1, rtol=1e-5)
 
