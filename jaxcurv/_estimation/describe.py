@@ -105,7 +105,7 @@ def _terms(options: Options, params: PyTree, args: tuple, plan: Plan) -> list[di
             curvature = "no: it is a penalty, which kfac adds to its damping"
         elif term.loss:
             curvature = "no: the loss has marks, which choose the terms"
-        elif plan.model.has_stand_ins:
+        elif plan.model.any_loss and term.name not in [x.name for x in plan.model.unmarked]:
             curvature = "only kfac has a stand-in for it; for the rest, mark it with losses.convex"
         else:
             curvature = "no: it is not a known loss; mark it with losses.convex"
@@ -149,6 +149,8 @@ def _notes(plan: Plan, name: str, own: list[Place]) -> list[str]:
             return ["it is not floating point"]
         if name not in plan.names:
             return ["wrt leaves it out"]
+        if name in plan.outer:
+            return ["it enters after the examples' losses are summed; kfac measures its curvature"]
         return [
             "no marked or recognised loss depends on it"
             if name in plan.unused

@@ -122,6 +122,7 @@ class Options:
         """The loss on this batch, for the curvature of the parameters `names`."""
         unbound = replicas.unbound_axes(self.axis_name)
         remedy = CONVEX if self.kind.needs == "hessian_root" else _WITH_ANOTHER_MODE
+        remedy += "" if self.any_loss else ". jaxcurv.kfac trains such a loss as it is"
         wanted = names if self.any_loss and self.kind.needs in ("sample", "gradient") else ()
         return trace(self.loss_fn, params, args, self.has_aux, unbound, remedy, wanted)
 
@@ -130,9 +131,11 @@ class Options:
         names = [name for name in self.selected(params) if visible is None or name in visible]
         on = functools.partial(self.trace, params, names=names)
         model = on(args)
-        plan = Plan(model, names, self.allow_unused, None, self.experts, self.fallback)
+        plan = Plan(model, names, None, self.experts, self.fallback)
+        if not self.allow_unused:
+            plan.check_used(plan.outer if self.any_loss else ())
         if spans := find_spans(plan.uses, on, args):
-            plan = Plan(model, names, self.allow_unused, spans, self.experts, self.fallback)
+            plan = Plan(model, names, spans, self.experts, self.fallback)
         reasons = plan.fallbacks(self.cap) if self.strict else {}
         if lines := [f"{k}: {reason}" for k, reason in reasons.items() if k not in plan.noisy]:
             raise ValueError(

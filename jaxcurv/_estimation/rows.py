@@ -67,7 +67,7 @@ def as_outer(place: Place, terms: Terms, inputs: list[Array], cotangents: list[A
 
 def exact_plan(model: Model, names: Collection[str]) -> Plan:
     """A plan whose taps give exact rows, with every other parameter in `probed`."""
-    plan = Plan(model, names, allow_unused=True)
+    plan = Plan(model, names)
     uses = plan.uses
 
     def is_exact(use: Any) -> bool:

@@ -1,6 +1,7 @@
 """Decides from a parameter's uses which block it gets, and records why where it falls back."""
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -16,8 +17,9 @@ from jaxcurv._matrices.layout import Layout, Place
 from jaxcurv._matrices.regions import Region, overlap
 from jaxcurv._tracing.axes import BROADCASTING
 from jaxcurv._tracing.example_axis import SINGLE, Examples
-from jaxcurv._tracing.graph import Op, needed
+from jaxcurv._tracing.graph import Op, downstream, needed, walk
 from jaxcurv._tracing.model import Model
+from jaxcurv._tracing.terms import Term
 
 # The most numbers that one parameter's per-example gradients may take.
 _MAX_EXAMPLE_GRADIENTS = 2**26
@@ -63,7 +65,6 @@ class Plan:
         self,
         model: Model,
         names: Collection[str],
-        allow_unused: bool,
         spans: Spans | None = None,
         experts: bool = True,
         fallback: str = "diagonal",
@@ -78,7 +79,8 @@ class Plan:
         if spans:
             extend(uses, spans)
         self.reasons = uses.tangled | uses.unsupported
-        self.unused = self._unused(allow_unused)
+        live = needed(mark.emit.inputs[0] for mark in model.marks)
+        self.unused = [k for k in names if model.params[k].size and model.params[k] not in live]
 
         weights = {name: self._group(name) for name in names if uses.linear[name]}
         weights = {name: groups for name, groups in weights.items() if name not in self.reasons}
@@ -109,27 +111,35 @@ class Plan:
         ]
         self.layout = Layout((*self.kronecker, *self.transformed), tuple(diagonals))
 
-    def _unused(self, allowed: bool) -> list[str]:
-        live = needed(mark.emit.inputs[0] for mark in self.model.marks)
-        nodes = {name: self.model.params[name] for name in self.names}
-        unused = [name for name, node in nodes.items() if node.size and node not in live]
-        if unused and not allowed:
-            own = {nodes[name] for name in unused}
-            users = [x for x in self.model.unmarked if not x.is_decay and own & needed([x.z])]
-            if not users:
-                remedy = "Remove them"
-            elif self.model.has_stand_ins or all(x.penalty for x in users):
-                remedy = (
-                    "No example's loss does. If they are weights of losses for kfac to learn, "
-                    "apply them to each example's loss, before the mean. Otherwise remove them"
-                )
-            else:
-                remedy = "Other terms do. Mark every term of the loss"
+    def _users(self, names: Collection[str]) -> list[Term]:
+        """The terms with no curvature that depend on these parameters, but for plain decay."""
+        own = {self.model.params[name] for name in names}
+        return [x for x in self.model.unmarked if not x.is_decay and own & needed([x.z])]
+
+    @functools.cached_property
+    def outer(self) -> list[str]:
+        """The `unused` parameters that enter the loss only once its examples are summed.
+
+        Those are learned weights of terms, a noise level outside the sum, or a prior's own.
+        """
+        model = self.model
+        users = {name: own for name in self.unused if (own := self._users([name]))}
+        if model.any_loss or not users:
+            return list(users)
+        later = downstream(list(walk(model.program.ops)), (x.op.outputs[0] for x in model.marks))
+        return [k for k, own in users.items() if all(x.penalty or x.z in later for x in own)]
+
+    def check_used(self, but: Collection[str] = ()) -> None:
+        """Raises if any parameter is `unused`, `but` for these."""
+        if unused := [name for name in self.unused if name not in but]:
+            others = self._users(set(unused).difference(self.outer))
+            remedy = "Other terms do. Mark every term of the loss" if others else "Remove them"
+            if set(unused) <= set(self.outer):
+                remedy = "They enter after the examples' losses are summed. Leave them out with wrt"
             raise ValueError(
                 f"No marked or recognised loss depends on these parameters:{trees.listing(unused)}"
                 f"{remedy}, or pass allow_unused=True to give them zero curvature."
             )
-        return unused
 
     def _group(self, name: str) -> list[list[Linear]]:
         """The uses of a weight, by the entries that they cover."""

@@ -203,7 +203,7 @@ def _order_matters(call: Bundle, batch: Bundle) -> str:
         else:
             model = read_loss(options.loss_fn, params, batch.open(), options.has_aux)
             model = model.only(x for x in model.terms if x.loss and not x.penalty)
-            if model.marks and Plan(model, list(model.params), allow_unused=True).interacting():
+            if model.marks and Plan(model, list(model.params)).interacting():
                 causes.append("batch norm ties the examples of a batch together")
 
     jax.eval_shape(look, call, batch)

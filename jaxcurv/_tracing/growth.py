@@ -34,6 +34,15 @@ class Growth:
     lengths: dict[Node, Length]
 
 
+def of_batch(
+    program: Program, args: Sequence, trace: Callable[[Sequence], Program]
+) -> tuple[list[Node], Growth]:
+    """The inputs of a loss's `program` that are arrays of `args`, and what grows with them."""
+    arrays, with_arrays = trees.select(tuple(args), trees.is_array)
+    batch = program.inputs[len(program.inputs) - len(arrays) :]
+    return batch, measure(program, batch, lambda x: trace(with_arrays(x)))
+
+
 def measure(program: Program, batch: Sequence[Node], trace: Callable[[list], Program]) -> Growth:
     """That of `program`, which `trace` gives again for other outlines of its inputs `batch`."""
     found = Growth(set(), {})

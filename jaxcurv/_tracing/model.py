@@ -32,6 +32,7 @@ class Model:
         terms: All of the total's.
         marks: Those of the terms that give curvature.
         axis_env: The named axes, with their sizes, that the trace had to assume.
+        any_loss: Whether unrecognised losses were sought, for parameters that the others miss.
     """
 
     program: Program
@@ -40,6 +41,7 @@ class Model:
     terms: list[Term]
     marks: list[Mark]
     axis_env: Any = None
+    any_loss: bool = False
 
     @property
     def live(self) -> set:
@@ -62,11 +64,6 @@ class Model:
         """The terms that give no curvature."""
         marked = [mark.term for mark in self.marks]
         return [x for x in self.terms if x not in marked]
-
-    @property
-    def has_stand_ins(self) -> bool:
-        """Whether unrecognised losses give curvature."""
-        return any(mark.loss is UNRECOGNISED for mark in self.marks)
 
     @property
     def param_values(self) -> dict[str, Array]:

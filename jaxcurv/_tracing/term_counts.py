@@ -1,14 +1,13 @@
 """Finds each term's count, which tells a mean from a sum."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from jaxcurv._core import trees
 from jaxcurv._tracing import growth
 from jaxcurv._tracing.counts import Counts
 from jaxcurv._tracing.graph import Node, walk
 from jaxcurv._tracing.growth import Growth
-from jaxcurv._tracing.model import Model
 from jaxcurv._tracing.reading import read_loss
 from jaxcurv._tracing.terms import Term
 
@@ -17,14 +16,10 @@ def counted_terms(
     loss_fn: Callable, params: Any, args: tuple, has_aux: bool, unbound: Sequence = ()
 ) -> dict[Term, str]:
     """The terms of a loss on one batch, each with its count in words; empty if it has none."""
-    arrays, with_arrays = trees.select(args, trees.is_array)
-
-    def read(arrays: list) -> Model:
-        return read_loss(loss_fn, params, with_arrays(arrays), has_aux, unbound)
-
-    model = read(arrays)
+    read = functools.partial(read_loss, loss_fn, params, has_aux=has_aux, unbound=unbound)
+    model = read(args)
     program = model.program
-    inputs = program.inputs[len(program.inputs) - len(arrays) :]
+    inputs, with_batch = growth.of_batch(program, args, lambda x: read(x).program)
     sites = {x.op.outputs[0]: term for term in model.terms for x in term.sites}
     found = dict.fromkeys(model.terms, "")
 
@@ -36,7 +31,7 @@ def counted_terms(
                 sums = any(isinstance(key, Node) for key, _ in factors)
                 found[part.term] = "the sum of its weights" if sums else length
 
-    look(growth.measure(program, inputs, lambda x: read(x).program), found, "the batch's length")
+    look(with_batch, found, "the batch's length")
     # A term that closes over its data has one length, and is a mean if it divides by that.
     if closed := [x for x in model.terms if not (x.reads_batch or x.penalty or found[x])]:
         arrays = [x for op in walk(program.ops) for x in op.inputs if x.constant is not None]

@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Sequence
 
 from jax import Array
 
-from jaxcurv._core import trees
 from jaxcurv._tracing import axes, growth
 from jaxcurv._tracing.constants import literal
 from jaxcurv._tracing.families import UNRECOGNISED
@@ -41,9 +40,7 @@ def marked(unread: Callable[[Sequence], Model], args: Sequence, names: Collectio
     model = unread(args)
     program = model.program
     ops, editor = list(walk(program.ops)), Editor(program, model.params.values())
-    arrays, with_arrays = trees.select(tuple(args), trees.is_array)
-    batch = program.inputs[len(program.inputs) - len(arrays) :]
-    rows = growth.measure(program, batch, lambda x: unread(with_arrays(x)).program).rows
+    rows = growth.of_batch(program, args, lambda x: unread(x).program)[1].rows
     wanted = downstream(ops, (model.params[name] for name in names), has_derivative)
     readers = _readers(editor, wanted, model.batched, _summaries(ops, rows, editor.moving))
     made: dict[tuple, Node] = {}
@@ -53,7 +50,7 @@ def marked(unread: Callable[[Sequence], Model], args: Sequence, names: Collectio
             new, place = editor.traced(_marked, [node], op.parent), body.ops.index(op)
             body.ops[place:place], made[node, id(body)] = new.ops, new.outputs[0]
         op.inputs = [made[x, id(body)] if x in readers[op] else x for x in op.inputs]
-    return dataclasses.replace(model, terms=read_terms(program, model.params))
+    return dataclasses.replace(model, terms=read_terms(program, model.params), any_loss=True)
 
 
 def _marked(losses: Array) -> Array:

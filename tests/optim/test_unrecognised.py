@@ -211,19 +211,12 @@ def test_a_recognised_term_keeps_its_curvature_beside_one_that_is_not(name):
 
 
 @pytest.mark.slow
-def test_a_learned_weight_of_each_examples_loss_is_fitted_and_one_of_their_mean_is_told_so():
+def test_a_learned_weight_of_each_examples_loss_is_fitted():
     def each(p, x, y):
         return jnp.mean((mlp(p["net"], x) - y) ** 2 * jnp.exp(-p["s"]) + p["s"])
 
-    def of_mean(p, x, y):
-        return jnp.mean((mlp(p["net"], x) - y) ** 2) * jnp.exp(-p["s"]) + p["s"]
-
     params = {"net": NETWORK, "s": jnp.zeros(())}
     assert jnp.exp(trainer(each)(params, X, Y)[0]["s"] / 2) == pytest.approx(0.2, rel=0.1)
-    with pytest.raises(ValueError, match=r"  s\n.*each example's loss, before the mean"):
-        jaxcurv.kfac(of_mean, (X[0], Y[0])).init(params)
-    with pytest.raises(ValueError, match=r"  s\n.*each example's loss, before the mean"):
-        jaxcurv.kfac(lambda p, *x: absolute(p["net"], *x) * p["s"], (X[0], Y[0])).init(params)
 
 
 def test_what_cannot_be_served_is_still_refused():
@@ -232,6 +225,8 @@ def test_what_cannot_be_served_is_still_refused():
         jaxcurv.kfac(absolute, args, mode="exact_GGN").init(LINEAR)
     with pytest.raises(ValueError, match="ends in `abs`"):
         jaxcurv.kfac(lambda p: abs(p[0][0]).sum(), ()).init(LINEAR)
+    with pytest.raises(ValueError, match="kfac trains such a loss as it is"):
+        jaxcurv.scale_by_kfac(absolute, args).init(LINEAR)
     with pytest.raises(ValueError, match=r"other/0/1\nRemove them"):
         jaxcurv.kfac(lambda p, *x: absolute(p["one"], *x), args).init(both)
 
@@ -246,6 +241,17 @@ def test_describe_shows_kfacs_blocks_and_says_that_they_are_only_for_it():
     table = jaxcurv.describe(absolute, NETWORK, X[0], Y[0], verify=True)
     assert [row["factors"] for row in table.rows] == ["5×5 ⊗ 16×16", "", "17×17 ⊗ 1×1", ""]
     assert [x["curvature"].startswith("only kfac") for x in table.terms] == [True]
+
+
+@pytest.mark.slow
+def test_describe_tells_a_term_with_a_stand_in_from_one_with_none():
+    def loss(p, x, y):
+        shared = mlp(p["other"], x) - y
+        return absolute(p["one"], x, y) + jnp.mean(shared**2) + jnp.cosh(shared).mean()
+
+    terms = jaxcurv.describe(loss, {"one": LINEAR, "other": LINEAR}, X[0], Y[0]).terms
+    found = {x["term"]: x["curvature"].split()[0] for x in terms}
+    assert found == {"`abs`": "only", "squared_error": "yes", "`cosh`": "no:"}
 
 
 @pytest.mark.slow

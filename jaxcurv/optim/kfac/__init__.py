@@ -179,7 +179,8 @@ def kfac(
 
     `loss_fn` may be any loss of examples. Where no marked or recognised term depends on a
     parameter, the gradients of the per-example losses stand in for its curvature. That needs a
-    loss with no marks, and the default `mode` or "empirical".
+    loss with no marks, and the default `mode` or "empirical". A parameter that enters after those
+    losses are summed, such as a learned weight of their mean, has its curvature measured.
 
     Args:
         learning_rate: A number or a schedule. By default steps start short, and grow to Newton's

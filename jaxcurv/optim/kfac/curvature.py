@@ -170,6 +170,7 @@ class Refresher:
                 # It is told from the factors, so it is unknown before the first.
                 "part": jnp.where(state.weight > 0, now.part, 1),
                 "penalty": source.penalty() if self.damping.given is None else {},
+                "outer": source.outer() if self.damping.given is None else {},
                 # A rare target's curvature is small too, and its log variance would overshoot.
                 "observed": source.observed(now.roles.separate if now.roles.variances else ()),
             }

@@ -35,6 +35,7 @@ class Evidence(NamedTuple):
         part: How much of a whole batch that counts for.
         roles: Those of the parameters.
         penalty: The curvature that penalties give the entries of some parameters.
+        outer: `Source.outer`.
         observed: `Source.observed`.
         loss: Its scale, or zero if that is not yet known. `None` damps all biases as any input.
     """
@@ -47,6 +48,7 @@ class Evidence(NamedTuple):
     part: Any
     roles: Roles
     penalty: Named
+    outer: Named
     observed: Named
     loss: Any = None
 
@@ -116,7 +118,26 @@ class Damping:
             least = stacks.split(linalg.ratio(penalty * ~stacks.is_vector, on_g / tilt))
             on_inputs = {k: jnp.maximum(x, least[k]) for k, x in on_inputs.items()}
         shifts = _by_output(stacks, factors, by_stack(on_inputs, on_g / tilt), evidence, penalty)
-        return shifts, linalg.ratio(total, entries, guess)
+        return _with_outer(stacks, shifts, evidence), linalg.ratio(total, entries, guess)
+
+
+def _with_outer(
+    stacks: Stacks, shifts: dict[str, Kronecker], evidence: Evidence
+) -> dict[str, Kronecker]:
+    """`shifts`, with the `outer` curvature in place of a guess.
+
+    It is one batch's and must serve for many steps, so it counts tenfold. A part of a batch takes
+    shorter steps already, and needs less.
+    """
+    found = dict(shifts)
+    for k, own in stacks.split(stacks.among(evidence.outer)).items():
+        if own.any():
+            members, a, g = stacks.stacks[k].members, shifts[k].a, shifts[k].g
+            zeros = jnp.zeros(members[0].weight.shape[2], g.dtype)
+            each = jnp.stack([evidence.outer.get(x.name, zeros).ravel() for x in members])
+            each = (DECADE * jnp.sqrt(evidence.part) * each).astype(g.dtype)
+            found[k] = Kronecker(a, jnp.where(each > 0, each, g))
+    return found
 
 
 def _by_output(

@@ -23,6 +23,23 @@ from jaxcurv.optim.kfac.stacks import Named
 _DISTANCES = 2 ** np.concatenate([np.arange(-32, -2, 3), np.arange(-2, 6.1, 1 / 3)])
 
 
+class Section:
+    """The batch's loss as a function of a few parameters, whose values at the `start` it ravels."""
+
+    def __init__(self, model: Model, start: Named, axis_name: replicas.AxisName) -> None:
+        self.total, self.start, self.axis_name = model.of_only(start), start, axis_name
+        self.origin = vectors.ravel(list(start.values()))
+
+    def unravel(self, x: Array) -> Named:
+        return dict(zip(self.start, vectors.unravel(x, list(self.start.values())), strict=True))
+
+    def measure(self, move: Array) -> tuple[Array, Array]:
+        """The loss and its gradient after this `move`, averaged over the replicas."""
+        own = replicas.vary(self.origin + move, self.axis_name)
+        found = jax.value_and_grad(lambda x: self.total(self.unravel(x)))(own)
+        return replicas.pmean(found, self.axis_name)
+
+
 class _Search(NamedTuple):
     tried: Array
     searching: Array
@@ -40,29 +57,24 @@ def shifts(
     """From the offsets' `start` toward the batch's least loss, if that is `wanted` and far.
 
     It is far unless the slope halfway there is 10% to 90% of the first. A quadratic's is half.
-    The minimum of `n` terms for each offset is noisy, so the shift is `n / (n + 1)` of the way
-    there. One batch may be odd, so that share starts small and grows with the `count` of steps.
     """
-    total = model.of_only(start)
-    leaves = list(start.values())
-    origin = vectors.ravel(leaves)
-
-    def unravel(x: Array) -> Named:
-        return dict(zip(start, vectors.unravel(x, leaves), strict=True))
-
-    def measure(move: Array) -> tuple[Array, Array]:
-        own = replicas.vary(origin + move, axis_name)
-        return replicas.pmean(jax.value_and_grad(lambda x: total(unravel(x)))(own), axis_name)
-
-    loss, slope = measure(0 * origin)
-    move = _minima(lambda x: measure(x)[1], slope, wanted)
-    lower, halfway = measure(move / 2)
+    section = Section(model, start, axis_name)
+    loss, slope = section.measure(0 * section.origin)
+    move = _minima(lambda x: section.measure(x)[1], slope, wanted)
+    lower, halfway = section.measure(move / 2)
     left = (halfway @ move) / (slope @ move)
     far = (lower < loss) & (abs(left - 1 / 2) > 1 / 2 - 1 / DECADE)
     far &= jnp.mean(move != 0) >= 1 / 2
-    n = terms / max(x.size for x in leaves)
-    share = jnp.minimum(FIRST_GAIN * (count * n + 1), n / (n + 1))
-    return unravel(jnp.where(far, share * move, 0))
+    share = first_share(count, terms / max(x.size for x in start.values()))
+    return section.unravel(jnp.where(far, share * move, 0))
+
+
+def first_share(count: Array, n: float) -> Array:
+    """How much to take of the way to a minimum of `n` terms, after this `count` of steps.
+
+    That minimum is noisy, so it is `n / (n + 1)`. One batch may be odd, so it starts small.
+    """
+    return jnp.minimum(FIRST_GAIN * (count * n + 1), n / (n + 1))
 
 
 def _minima(gradient: Callable[[Array], Array], slope: Array, wanted: Array) -> Array:

@@ -24,7 +24,7 @@ from jaxcurv._tracing.graph import (
 )
 from jaxcurv._tracing.model import Model
 from jaxcurv._tracing.terms import Mark
-from jaxcurv.optim.kfac import links, recurrences, saturation, variances
+from jaxcurv.optim.kfac import divisors, links, recurrences, saturation, variances
 
 _JOINING = {"concatenate", "stack", "pad", "dynamic_update_slice", "scatter", "select_n"}
 # These mask a missing target.
@@ -47,6 +47,7 @@ class Roles:
         tables: The parameters whose rows are looked up.
         picks: For others from which the batch picks, as in `bias[user]`, how many numbers.
         depths: Those of `recurrences.depths`.
+        divisors: The `divisors.names`.
         linear: Those in which the marked outputs are affine, such as an output layer's, but for
             their `links`.
         last: Those, and the last layers under an `identity_loss` or an exponential.
@@ -66,6 +67,7 @@ class Roles:
     tables: frozenset[str] = frozenset()
     picks: Mapping[str, int] = dataclasses.field(default_factory=dict)
     depths: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    divisors: frozenset[str] = frozenset()
     linear: frozenset[str] = frozenset()
     last: frozenset[str] = frozenset()
     offsets: frozenset[str] = frozenset()
@@ -104,6 +106,7 @@ class Roles:
             tables=looked_up,
             picks=picked,
             depths=recurrences.depths(plan.model),
+            divisors=divisors.names(plan.model),
             linear=linear,
             last=last,
             offsets=offsets.difference(looked_up, picked),

@@ -19,7 +19,7 @@ from jaxcurv._matrices.factors import Factors
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv._tracing.channels_last import channels_last
 from jaxcurv.optim.inputs import check_args, whole_params
-from jaxcurv.optim.kfac import stand_ins
+from jaxcurv.optim.kfac import outer, stand_ins
 from jaxcurv.optim.kfac.centring import centred
 from jaxcurv.optim.kfac.ready import conformed
 from jaxcurv.optim.kfac.stacks import Named, Stacks
@@ -89,6 +89,12 @@ class Source:
         sums = [pull(x)[0] for x in (counted, list(map(jnp.ones_like, counted)))]
         own, every = jax.lax.stop_gradient(replicas.pmean(sums, self.axis_name))
         return {k: linalg.ratio(abs(own[k]), abs(every[k])) for k in own}
+
+    def outer(self) -> Named:
+        """The curvature to step by, for each entry of the `Plan.outer` parameters."""
+        if not (self.plan and self.plan.outer):
+            return {}
+        return outer.curvature(self.plan.model, self.plan.outer, self.axis_name)
 
     def penalty(self) -> Named:
         """The mean diagonal curvature, by parameter, of the penalties that are in no factor."""

@@ -148,5 +148,5 @@ class Start:
         taken = dict.fromkeys(self.heads, shares.heads)
         taken |= replicated(by_entry, inner)(shares.inner * shares.rows, inner)
         own = {k: -x * self.weights[k] for k, x in taken.items()}
-        own |= {k: own[k] + x for k, x in shifts.items()}
+        own |= {k: own.get(k, 0) + x for k, x in shifts.items()}
         return {k: jnp.where(flag, own.get(k, 0), x).astype(x.dtype) for k, x in steps.items()}

@@ -120,6 +120,7 @@ class Stepper:
             squares = small_inputs.Rows(moves, row_squares(plain), sizes)
             for k, x in small_inputs.shares(stacks, inverses, squares, region).items():
                 steps[k] = small_inputs.limited(steps[k], x, stacks.stacks[k], curvature.statistics)
+            steps |= self._short_of_poles(steps, at.weights, share * rates.small.radius)
         if rates.shrinking is not None:
             own = {k: x if k in self.masked else jnp.zeros_like(x) for k, x in at.weights.items()}
             shrunk = self._times(-share * rates.shrinking, stacks.gather(own))
@@ -136,6 +137,17 @@ class Stepper:
             leaps=good & proposal.leaps,
             remembered=self.rule.remembered(roles, proposal),
         )
+
+    def _short_of_poles(self, steps: Named, weights: Named, radius: Array) -> Named:
+        """The `steps` of the `divisors`, of which no entry loses more than the share `radius`."""
+        stacks, found = self.stacks, {}
+        for k, own in stacks.split(stacks.among(self.roles.divisors)).items():
+            if own.any():
+                w = stacks.gather(weights)[k]
+                most = (-stacks.split(radius)[k][:, None] * w).astype(steps[k].dtype)
+                beyond = own[:, None] & (steps[k] * jnp.sign(most) > abs(most))
+                found[k] = jnp.where(beyond, most, steps[k])
+        return found
 
     def _orthogonalized(
         self, direction: Named, u: Named, inverses: Inverses

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxcurv._core.sharding import replicated
 from jaxcurv._core.trees import keep_unless
 from jaxcurv._matrices.sums import Statistics
 from jaxcurv.optim import inputs
-from jaxcurv.optim.kfac import offsets
+from jaxcurv.optim.kfac import offsets, outer
 from jaxcurv.optim.kfac.curvature import Curvature
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.feedback import Feedback
@@ -32,7 +33,7 @@ class Measured(NamedTuple):
         ratio: The reduction ratio.
         feedback: What follows from it.
         shares: What the `Start` takes away from the weights.
-        shifts: What it adds to the `offsets`.
+        shifts: What it adds to the `offsets` and the `outer` parameters.
         replaced: Whether the step is not to be taken: for those shares, or as it ruins the batch.
         outdated: Whether the running factors are of another scale: for those shares, as the loss
             has grown tenfold beyond its first and a robust one's curvature has fallen as much, or
@@ -80,7 +81,11 @@ class Trial:
         before = self.at.feedback
         feedback = keep_unless(step.good, before._replace(gain=step.gain), before)
         no = step.good & False
-        still = {k: jnp.zeros_like(self.at.weights[k]) for k in self.start.offsets}
+        still = {
+            k: jnp.zeros_like(self.at.weights[k])
+            for names in self._searched.values()
+            for k in names
+        }
         none = self.start.nothing(jnp.zeros_like(ratio))
         kept = Measured(ratio, feedback, none, still, no, no, no)
         if self.source.plan is None or inverted is None:
@@ -92,6 +97,13 @@ class Trial:
         first = suspected.any
         measure = functools.partial(self._of_loss, step, statistics, kept, suspected, first)
         return lax.cond((step.good & inverted) | first, measure, lambda: kept)
+
+    @property
+    def _searched(self) -> dict[Callable[..., Named], Collection[str]]:
+        """The searches of the first steps, each with the parameters that it moves."""
+        own = self.source.plan.outer if self.source.plan and self.rule.guards else ()
+        searches = {offsets.shifts: self.start.offsets, outer.shifts: own}
+        return {search: names for search, names in searches.items() if names}
 
     def _of_scores(self, old: Measured) -> Measured:
         """A cost says nothing about a step. The scores' weights are the Fisher metric's unit."""
@@ -120,11 +132,11 @@ class Trial:
         if not self.rule.guards:
             return new
         shares = self.start.judged(suspected, found.compared, self.at)
-        shifts, reset = old.shifts, shares.any
-        if shifts:
-            own, wanted = {k: self.at.weights[k] for k in shifts}, first & ~reset
-            shifts = offsets.shifts(model, own, wanted, self.at.count, self.roles.terms, axis_name)
-            reset |= jnp.stack([x.any() for x in shifts.values()]).any()
+        shifts, reset = dict(old.shifts), shares.any
+        for search, names in self._searched.items():
+            own, wanted = {k: self.at.weights[k] for k in sorted(names)}, first & ~reset
+            shifts |= search(model, own, wanted, self.at.count, self.roles.terms, axis_name)
+            reset |= jnp.stack([shifts[k].any() for k in own]).any()
         refused = step.good & ~first & before.refuses(size, after - loss)
         feedback = keep_unless(refused, before.halved(), new.feedback)
         feedback = keep_unless(reset, before, feedback)
