@@ -80,6 +80,17 @@ def test_the_weighted_loss_may_be_of_any_kind(kind):
 
 
 @pytest.mark.slow
+def test_a_loss_that_divides_by_a_frozen_parameter_is_measured():
+    def loss(p, x, y):
+        return squares(p["net"], x, y) / p["s"] ** 2
+
+    params, args = {"net": LINEAR, "s": jnp.float32(2)}, (X[0], Y[0])
+    tx = jaxcurv.kfac(loss, args, frozen={"net": False, "s": True})
+    state = jax.jit(stepper(tx, loss))((params, tx.init(params)), args)[0][1]
+    assert state.feedback.first_loss == pytest.approx(float(loss(params, *args)), rel=1e-5)
+
+
+@pytest.mark.slow
 def test_a_priors_own_mean_is_that_of_the_effects():
     def loss(p, ids, y):
         return jnp.mean((p["effects"][ids] - y) ** 2) + jnp.sum((p["effects"] - p["mean"]) ** 2) / 8

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcurv._core import replicas
+from jaxcurv._core import replicas, vectors
 from jaxcurv._tracing.model import Model
 from jaxcurv.optim.kfac.damping import DECADE
 from jaxcurv.optim.kfac.offsets import Section, first_share
@@ -20,12 +20,14 @@ from jaxcurv.optim.kfac.steps import GROWN
 
 
 class _Search(NamedTuple):
-    """The loss and gradient at the start, each entry's last move, and whether it still falls."""
+    """The loss and gradient at the start, each entry's last move, whether the loss still falls
+    there, and the next power of two."""
 
     loss: Array
     slope: Array
     move: Array
     falls: Array
+    power: Array
 
 
 def curvature(model: Model, names: Collection[str], axis_name: replicas.AxisName) -> Named:
@@ -54,7 +56,8 @@ def shifts(
     powers of ten, and linger. A prior's scale that slopes toward zero does not, and is left alone.
     """
     section = Section(model, start, axis_name)
-    loss, slope, past, falls = _search(section, jnp.finfo(section.origin.dtype).nmant)
+    most = 2 * jnp.finfo(section.origin.dtype).nmant
+    loss, slope, past, falls, _ = _search(section, most, wanted)
     move = jnp.where(wanted & ~falls, past / 2, 0)
     # On a quadratic, over half of the slope is left halfway there.
     steep = section.measure(move / 2)[1] / slope < 1 / 2 - 1 / DECADE
@@ -63,16 +66,28 @@ def shifts(
     return section.unravel(jnp.where(section.measure(move)[0] < loss, move, 0))
 
 
-def _search(section: Section, most: int) -> _Search:
+def left_to_gain(grads: Named, weights: Named, divisors: Collection[str]) -> Array:
+    """`Σ |g| · size`, which a loss can still fall by even if its other terms are nearly zero."""
+    sizes = {k: abs(weights[k]) if k in divisors else _size(weights[k]) for k in grads}
+    return vectors.ravel([abs(x) * sizes[k] for k, x in grads.items()]).sum()
+
+
+def _size(weights: Array) -> Array:
+    """That of each entry in the trust region."""
+    return jnp.maximum(abs(weights) / GROWN, 1)
+
+
+def _search(section: Section, most: int, wanted: Array | bool = True) -> _Search:
     """Doubles each entry's move downhill until its gradient turns, up to `2ᵐᵒˢᵗ` times its size."""
     loss, slope = section.measure(0 * section.origin)
-    unit = jnp.where(slope > 0, -1, 1) * jnp.maximum(abs(section.origin) / GROWN, 1)
+    unit = jnp.where(slope > 0, -1, 1) * _size(section.origin)
 
-    def farther(power: Array, x: _Search) -> _Search:
-        move = jnp.where(x.falls, 2.0**power * unit, x.move)
+    def farther(x: _Search) -> _Search:
+        move = jnp.where(x.falls, jnp.ldexp(unit, x.power), x.move)
         # An entry that has turned goes back, so that it does not mislead the others.
         along = unit * section.measure(x.falls * move)[1]
-        return x._replace(move=move, falls=x.falls & (along <= 0))
+        return _Search(loss, slope, move, x.falls & (along <= 0), x.power + 1)
 
-    first = _Search(loss, slope, unit, jnp.isfinite(slope))
-    return lax.fori_loop(-jnp.finfo(slope.dtype).nmant, most + 1, farther, first)
+    least = jnp.int32(-jnp.finfo(slope.dtype).nmant)
+    first = _Search(loss, slope, unit, jnp.isfinite(slope), least)
+    return lax.while_loop(lambda x: wanted & x.falls.any() & (x.power <= most), farther, first)

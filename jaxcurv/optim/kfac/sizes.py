@@ -44,8 +44,17 @@ class Sizes(NamedTuple):
     unit: Any = 0
 
 
-def sizes(model: Model, learned: tuple[int, ...], step: Named, axes: replicas.AxisName) -> Sizes:
-    """Those around `step`, from a loop that compiles one pass. Marks `learned` have a variance."""
+def sizes(
+    model: Model,
+    learned: tuple[int, ...],
+    step: Named,
+    axes: replicas.AxisName,
+    outer: bool = False,
+) -> Sizes:
+    """Those around `step`, from a loop that compiles one pass. Marks `learned` have a variance.
+
+    With `outer` parameters, penalties such as `log σ` have no usual form, and are left out.
+    """
     old, weights = model.param_values, model.weights(axes)
     new = old | {k: (old[k] + x).astype(old[k].dtype) for k, x in step.items()}
 
@@ -60,7 +69,7 @@ def sizes(model: Model, learned: tuple[int, ...], step: Named, axes: replicas.Ax
                 for i, mark in enumerate(model.marks)
                 if i not in learned
             )
-            found["plain"] = marks + _penalty(model, params)
+            found["plain"] = marks if outer else marks + _penalty(model, params)
         if own := [i for i, mark in enumerate(model.marks) if mark.loss is UNRECOGNISED]:
             found["least"] = sum(_sum(weights[i], abs(outputs[i][..., 0])) for i in own)
         return found
@@ -111,9 +120,11 @@ def _excess(loss: Loss, outputs: Array, *targets: Array) -> Array:
 
 
 def _penalty(model: Model, params: Named) -> Any:
-    """That of the penalties that are no marks."""
-    terms = model.unmarked
-    return abs(model.alone(terms)(params) - model.alone([])(params)) if terms else 0
+    """That of the penalties that are no marks. It is unknown if the loss divides by one."""
+    if not (terms := model.unmarked):
+        return 0
+    found = abs(model.alone(terms)(params) - model.alone([])(params))
+    return found if all(x.scale is not None for x in terms) else jnp.nan_to_num(found)
 
 
 def _normal(learned: tuple[int, ...], outputs: list[Array], weights: list[Array]) -> Named:

@@ -123,10 +123,14 @@ class Trial:
         fall = abs(replicated(self._predicted)(statistics, grads, step.stacked))
         steps = self.stacks.by_parameter(step.stacked, grads)
         steps = self.start.scaled(first, suspected.whole, {}, steps)
-        found = sizes(model, self.roles.variances, steps, axis_name)
+        slopes = {k: grads[k] for k in self.source.plan.outer}
+        found = sizes(model, self.roles.variances, steps, axis_name, bool(slopes))
         loss, after = found.losses.astype(fall.dtype)
         size = (found.plain + found.chi_square).astype(fall.dtype)
         scale = self.rule.loss_scale(found.plain, self.roles, found.even_odds)
+        if slopes:
+            left = outer.left_to_gain(slopes, self.at.weights, self.roles.divisors)
+            size, scale = size + left.astype(size.dtype), scale + left
         ratio = jnp.where(first, fall, loss - after) / fall
         new = self._taken_in(old, size, scale + found.unit, ratio, step.good)
         if not self.rule.guards:
