@@ -22,6 +22,9 @@ POLES = {
     "clipped": lambda z, s: z / jnp.clip(s, 1e-3, 0.5),
     "logarithm": lambda z, s: z * jnp.log(abs(s)),
     "density": lambda z, s: jnp.exp(-((z / s) ** 2)) / s,
+    "noise and its logarithm": lambda z, s: z * s + jnp.log(s),
+    "root of a variance": lambda z, s: z * jnp.sqrt(s),
+    "picked": lambda z, s: z / s[(z > 0).astype(int)],
     "in a scan": lambda z, s: lax.map(lambda row: row / s, z),
     "compiled": jax.jit(lambda z, s: z / s),
 }
@@ -29,7 +32,9 @@ OTHERS = {
     "factor": lambda z, s: z * s / 2,
     "log scale": lambda z, s: z / jnp.exp(s),
     "shifted": lambda z, s: z / (1 + s),
-    "one entry": lambda z, s: z / s[0] + s[1],
+    "one entry of a function": lambda z, s: z / (2 * s)[0] + (2 * s)[1],
+    "log of a weight's size": lambda z, s: z * s + jnp.log(s**2 + 1e-8),
+    "root of a weight's square": lambda z, s: z * s + jnp.sqrt(s * s + 1e-8),
     "norm": lambda z, s: z * s / jnp.linalg.norm(s),
     "sinc": lambda z, s: jnp.sin(s * z) / s,
     "annuity": lambda z, s: ((1 + s) ** z - 1) / s,
@@ -37,14 +42,39 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("name", POLES | OTHERS)
-def test_a_pole_is_found_unless_the_parameter_may_have_to_pass_zero(name):
+def masks(f):
     def loss(p, x):
-        return jnp.mean(((POLES | OTHERS)[name](x @ p["w"], p["s"]) - 1) ** 2)
+        return jnp.mean((f(x @ p["w"], p["s"]) - 1) ** 2)
 
     params = {"w": jnp.ones((3, 2)), "s": jnp.ones(2)}
-    model = Options(loss).trace(params, (jnp.ones((4, 3)),))
-    assert divisors.names(model) == ({"s"} if name in POLES else set())
+    found = divisors.entries(Options(loss).trace(params, (jnp.ones((4, 3)),)))
+    return {name: x.tolist() for name, x in found.items()}
+
+
+@pytest.mark.parametrize("name", POLES | OTHERS)
+def test_a_pole_is_found_unless_the_parameter_may_have_to_pass_zero(name):
+    assert masks((POLES | OTHERS)[name]) == ({"s": [True, True]} if name in POLES else {})
+
+
+def test_only_the_entries_of_a_vector_that_divide_are_found():
+    assert masks(lambda z, s: z / s[1] + s[0]) == {"s": [False, True]}
+    assert masks(lambda z, s: (lambda a, b: z / a + b)(*s)) == {"s": [True, False]}
+
+
+@pytest.mark.slow
+def test_a_variational_deviation_stays_positive_and_is_the_posteriors():
+    def loss(p, x, y, noise):
+        mean, deviation = p
+        prior = jnp.sum((mean**2 + deviation**2) / 2 - jnp.log(deviation))
+        return jnp.mean((x @ (mean + deviation * noise) - y) ** 2) / 0.18 + prior / 200
+
+    rng = np.random.default_rng(0)
+    x, noise = np.float32(rng.normal(size=(1000, 64, 8))), np.float32(rng.normal(size=(1000, 8)))
+    y = np.float32(x.sum(2) + 0.3 * rng.normal(size=x.shape[:2]))
+    run = trainer(loss, schedule=lambda n: 1 - n / 1000)
+    found, losses = run(jnp.stack([jnp.zeros(8), jnp.full(8, 0.3)]), x, y, noise)
+    assert np.isfinite(losses).all()
+    assert np.median(found[1]) == pytest.approx((200 / 0.09 + 1) ** -0.5, rel=0.2)
 
 
 def contrastive(temperature):

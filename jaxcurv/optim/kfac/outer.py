@@ -5,8 +5,8 @@ to the minimum, and that of `L e⁻ˢ + s` vanishes above it. Only what follows 
 examples is computed again, so a search costs little.
 """
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -66,9 +66,11 @@ def shifts(
     return section.unravel(jnp.where(section.measure(move)[0] < loss, move, 0))
 
 
-def left_to_gain(grads: Named, weights: Named, divisors: Collection[str]) -> Array:
+def left_to_gain(grads: Named, weights: Named, divisors: Mapping[str, Any]) -> Array:
     """`Σ |g| · size`, which a loss can still fall by even if its other terms are nearly zero."""
-    sizes = {k: abs(weights[k]) if k in divisors else _size(weights[k]) for k in grads}
+    sizes = {
+        k: jnp.where(divisors.get(k, False), abs(weights[k]), _size(weights[k])) for k in grads
+    }
     return vectors.ravel([abs(x) * sizes[k] for k, x in grads.items()]).sum()
 
 

@@ -47,7 +47,7 @@ class Roles:
         tables: The parameters whose rows are looked up.
         picks: For others from which the batch picks, as in `bias[user]`, how many numbers.
         depths: Those of `recurrences.depths`.
-        divisors: The `divisors.names`.
+        divisors: The `divisors.entries`.
         linear: Those in which the marked outputs are affine, such as an output layer's, but for
             their `links`.
         last: Those, and the last layers under an `identity_loss` or an exponential.
@@ -67,7 +67,7 @@ class Roles:
     tables: frozenset[str] = frozenset()
     picks: Mapping[str, int] = dataclasses.field(default_factory=dict)
     depths: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    divisors: frozenset[str] = frozenset()
+    divisors: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     linear: frozenset[str] = frozenset()
     last: frozenset[str] = frozenset()
     offsets: frozenset[str] = frozenset()
@@ -106,7 +106,7 @@ class Roles:
             tables=looked_up,
             picks=picked,
             depths=recurrences.depths(plan.model),
-            divisors=divisors.names(plan.model),
+            divisors=divisors.entries(plan.model),
             linear=linear,
             last=last,
             offsets=offsets.difference(looked_up, picked),

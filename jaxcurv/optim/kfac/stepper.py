@@ -140,13 +140,12 @@ class Stepper:
 
     def _short_of_poles(self, steps: Named, weights: Named, radius: Array) -> Named:
         """The `steps` of the `divisors`, of which no entry loses more than the share `radius`."""
-        stacks, found = self.stacks, {}
-        for k, own in stacks.split(stacks.among(self.roles.divisors)).items():
+        stacks, masks, found = self.stacks, self.roles.divisors, {}
+        for k, own in stacks.split(stacks.among(masks)).items():
             if own.any():
-                w = stacks.gather(weights)[k]
+                w = stacks.gather({x: y * masks.get(x, 0) for x, y in weights.items()})[k]
                 most = (-stacks.split(radius)[k][:, None] * w).astype(steps[k].dtype)
-                beyond = own[:, None] & (steps[k] * jnp.sign(most) > abs(most))
-                found[k] = jnp.where(beyond, most, steps[k])
+                found[k] = jnp.where(steps[k] * jnp.sign(most) > abs(most), most, steps[k])
         return found
 
     def _orthogonalized(
