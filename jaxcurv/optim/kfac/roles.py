@@ -24,7 +24,7 @@ from jaxcurv._tracing.graph import (
 )
 from jaxcurv._tracing.model import Model
 from jaxcurv._tracing.terms import Mark
-from jaxcurv.optim.kfac import divisors, links, recurrences, saturation, variances
+from jaxcurv.optim.kfac import divisors, links, multipliers, recurrences, saturation, variances
 
 _JOINING = {"concatenate", "stack", "pad", "dynamic_update_slice", "scatter", "select_n"}
 # These mask a missing target.
@@ -48,6 +48,7 @@ class Roles:
         picks: For others from which the batch picks, as in `bias[user]`, how many numbers.
         depths: Those of `recurrences.depths`.
         divisors: The `divisors.entries`.
+        multipliers: Those of `multipliers.of_layers`.
         linear: Those in which the marked outputs are affine, such as an output layer's, but for
             their `links`.
         last: Those, and the last layers under an `identity_loss` or an exponential.
@@ -68,6 +69,7 @@ class Roles:
     picks: Mapping[str, int] = dataclasses.field(default_factory=dict)
     depths: Mapping[str, int] = dataclasses.field(default_factory=dict)
     divisors: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    multipliers: Mapping[str, float] = dataclasses.field(default_factory=dict)
     linear: frozenset[str] = frozenset()
     last: frozenset[str] = frozenset()
     offsets: frozenset[str] = frozenset()
@@ -107,6 +109,7 @@ class Roles:
             picks=picked,
             depths=recurrences.depths(plan.model),
             divisors=divisors.entries(plan.model),
+            multipliers={k: x for k, x in multipliers.of_layers(plan).items() if k not in linear},
             linear=linear,
             last=last,
             offsets=offsets.difference(looked_up, picked),

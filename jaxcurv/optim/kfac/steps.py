@@ -189,9 +189,11 @@ def constraint_limit(bound: Any, quadratic: Array) -> Array:
 def sizes(stacks: Stacks, roles: Roles, proposal: Proposal) -> Array:
     """`max(‖W‖ / 4, the norm of new weights)` for each matrix `W`.
 
-    New weights have columns of length 1, or such rows where these are looked up.
+    New weights have columns of length 1, or such rows where these are looked up, once the model's
+    constant `multipliers` are in them.
     """
     new = np.sqrt(stacks.each(lambda stack, _: stack.width))
     looked_up = stacks.among(roles.tables) & stacks.each(lambda stack, _: stack.kind == "table")
     new = np.where(looked_up, np.sqrt(stacks.shapes[:, 0]), new)
+    new /= stacks.each(lambda _, x: roles.multipliers.get(x.weight.name, 1))
     return jnp.maximum(new.astype(proposal.weights.dtype), proposal.weights / GROWN)
