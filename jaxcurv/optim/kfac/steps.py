@@ -190,10 +190,14 @@ def sizes(stacks: Stacks, roles: Roles, proposal: Proposal) -> Array:
     """`max(‖W‖ / 4, the norm of new weights)` for each matrix `W`.
 
     New weights have columns of length 1, or such rows where these are looked up, once the model's
-    constant `multipliers` are in them.
+    `multipliers` are in them. Where that factor is learned, the weights' own norm tells their unit.
     """
     new = np.sqrt(stacks.each(lambda stack, _: stack.width))
     looked_up = stacks.among(roles.tables) & stacks.each(lambda stack, _: stack.kind == "table")
     new = np.where(looked_up, np.sqrt(stacks.shapes[:, 0]), new)
-    new /= stacks.each(lambda _, x: roles.multipliers.get(x.weight.name, 1))
-    return jnp.maximum(new.astype(proposal.weights.dtype), proposal.weights / GROWN)
+    factors = stacks.each(lambda _, x: roles.multipliers.get(x.weight.name, 1))
+    least: Any = (new / factors).astype(proposal.weights.dtype)
+    if (learned := np.isinf(factors)).any():
+        own = (proposal.weights / 2).clip(new / DECADE**2, new).astype(least.dtype)
+        least = jnp.where(learned, own, least)
+    return jnp.maximum(least, proposal.weights / GROWN)
