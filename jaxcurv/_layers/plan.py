@@ -15,11 +15,11 @@ from jaxcurv._layers.lengths import Spans, extend
 from jaxcurv._layers.linear import Linear
 from jaxcurv._matrices.layout import Layout, Place
 from jaxcurv._matrices.regions import Region, overlap
+from jaxcurv._tracing import after_sums
 from jaxcurv._tracing.axes import BROADCASTING
 from jaxcurv._tracing.example_axis import SINGLE, Examples
-from jaxcurv._tracing.graph import Op, downstream, needed, walk
+from jaxcurv._tracing.graph import Op, needed
 from jaxcurv._tracing.model import Model
-from jaxcurv._tracing.terms import Term
 
 # The most numbers that one parameter's per-example gradients may take.
 _MAX_EXAMPLE_GRADIENTS = 2**26
@@ -111,35 +111,32 @@ class Plan:
         ]
         self.layout = Layout((*self.kronecker, *self.transformed), tuple(diagonals))
 
-    def _users(self, names: Collection[str]) -> list[Term]:
-        """The terms with no curvature that depend on these parameters, but for plain decay."""
-        own = {self.model.params[name] for name in names}
-        return [x for x in self.model.unmarked if not x.is_decay and own & needed([x.z])]
-
     @functools.cached_property
     def outer(self) -> list[str]:
-        """The `unused` parameters that enter the loss only once its examples are summed.
-
-        Those are learned weights of terms, a noise level outside the sum, or a prior's own.
-        """
-        model = self.model
-        users = {name: own for name in self.unused if (own := self._users([name]))}
-        if model.any_loss or not users:
-            return list(users)
-        later = downstream(list(walk(model.program.ops)), (x.op.outputs[0] for x in model.marks))
-        return [k for k, own in users.items() if all(x.penalty or x.z in later for x in own)]
+        """The `unused` parameters that enter after the sums, and descend the loss."""
+        found = after_sums.among(self.model, self.unused)
+        return [name for name in found if not after_sums.may_ascend(self.model, name)]
 
     def check_used(self, but: Collection[str] = ()) -> None:
         """Raises if any parameter is `unused`, `but` for these."""
-        if unused := [name for name in self.unused if name not in but]:
-            others = self._users(set(unused).difference(self.outer))
-            remedy = "Other terms do. Mark every term of the loss" if others else "Remove them"
-            if set(unused) <= set(self.outer):
-                remedy = "They enter after the examples' losses are summed. Leave them out with wrt"
-            raise ValueError(
-                f"No marked or recognised loss depends on these parameters:{trees.listing(unused)}"
-                f"{remedy}, or pass allow_unused=True to give them zero curvature."
+        if not (unused := [name for name in self.unused if name not in but]):
+            return
+        later = after_sums.among(self.model, unused)
+        if after_sums.users(self.model, set(unused).difference(later)):
+            remedy = "Other terms do. Mark every term of the loss"
+        elif len(later) < len(unused):
+            remedy = "Remove them"
+        elif set(later) <= set(self.outer):
+            remedy = "They enter after the examples' losses are summed. Leave them out with wrt"
+        else:
+            remedy = (
+                "Their gradient is stopped or replaced, as a Lagrange multiplier's is. Give them "
+                "another optimizer with optax.partition"
             )
+        raise ValueError(
+            f"No marked or recognised loss depends on these parameters:{trees.listing(unused)}"
+            f"{remedy}, or pass allow_unused=True to give them zero curvature."
+        )
 
     def _group(self, name: str) -> list[list[Linear]]:
         """The uses of a weight, by the entries that they cover."""

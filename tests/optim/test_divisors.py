@@ -25,6 +25,7 @@ POLES = {
     "noise and its logarithm": lambda z, s: z * s + jnp.log(s),
     "root of a variance": lambda z, s: z * jnp.sqrt(s),
     "picked": lambda z, s: z / s[(z > 0).astype(int)],
+    "of a sample": lambda z, s: (z - lax.stop_gradient(2 * z * s)) / s,
     "in a scan": lambda z, s: lax.map(lambda row: row / s, z),
     "compiled": jax.jit(lambda z, s: z / s),
 }

@@ -11,7 +11,7 @@ import jaxcurv
 from jaxcurv._estimation.options import Options
 from jaxcurv.optim.kfac import outer
 from tests.optim.problems import flat, mlp, stepper, train, trainer
-from tests.optim.test_unrecognised import LINEAR, MEAN, NETWORK, X, Y, absolute
+from tests.optim.test_unrecognised import LINEAR, NETWORK, X, Y, absolute
 
 
 def squares(p, x, y):
@@ -103,16 +103,46 @@ def test_a_priors_own_mean_is_that_of_the_effects():
     assert found["mean"] == pytest.approx(means.mean(), abs=1e-3)
 
 
-@pytest.mark.slow
-def test_a_lagrange_multiplier_enforces_its_constraint():
-    def loss(p, x, y):
-        multiplier, violation = jnp.exp(p["s"]), jnp.mean(mlp(p["net"], x) ** 2 - y**2 / 4)
-        ascent = -multiplier * lax.stop_gradient(violation)
-        return squares(p["net"], x, y) + lax.stop_gradient(multiplier) * violation + ascent
+@jax.custom_vjp
+def reversed_gradient(x):
+    return x
 
-    found = trainer(loss, schedule=falling)({"net": NETWORK, "s": -jnp.ones(())}, X, MEAN)[0]
-    # The best outputs are `y / (1 + λ)`, and the constraint asks for `y / 2`.
-    assert jnp.exp(found["s"]) == pytest.approx(1, abs=0.15)
+
+reversed_gradient.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+MULTIPLIED = {
+    "stopped": lambda s, c: lax.stop_gradient(s) * c - s * lax.stop_gradient(c),
+    "logarithm": lambda s, c: jnp.exp(lax.stop_gradient(s)) * c - s * lax.stop_gradient(c),
+    "reversed": lambda s, c: reversed_gradient(s) * c,
+}
+
+
+@pytest.mark.parametrize("name", MULTIPLIED)
+def test_a_lagrange_multiplier_is_refused_since_it_has_no_minimum_to_search_for(name):
+    def loss(p, x, y):
+        return squares(p["net"], x, y) + MULTIPLIED[name](p["s"], p["net"][0][0].sum())
+
+    with pytest.raises(ValueError, match=r"  s\n.*Lagrange.*optax.partition"):
+        jaxcurv.kfac(loss, (X[0], Y[0])).init({"net": LINEAR, "s": jnp.zeros(())})
+
+
+def test_weights_from_a_softmax_are_no_multipliers():
+    def loss(p, x, y):
+        return jaxcurv.losses.l2_loss(mlp(p["net"], x), y).mean() * jax.nn.softmax(p["s"])[0]
+
+    plan = Options(loss, any_loss=True).plan({"net": LINEAR, "s": jnp.zeros(2)}, (X[0], Y[0]))
+    assert plan.outer == ["s"]
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_network_under_an_unmarked_term_is_not_taken_for_weights_of_a_marked_one(closed):
+    def loss(p, x, y):
+        marked = jaxcurv.losses.squared_error(mlp(p["net"], x), y).mean()
+        both = jnp.stack([marked, absolute(p["other"], *((X[0], Y[0]) if closed else (x, y)))])
+        return jnp.sum(both * jnp.exp(-p["s"]) + p["s"])
+
+    params = {"net": LINEAR, "other": NETWORK, "s": jnp.zeros(2)}
+    with pytest.raises(ValueError, match=r"other/1/1\nOther terms do. Mark every term"):
+        jaxcurv.kfac(loss, (X[0], Y[0])).init(params)
 
 
 @pytest.mark.parametrize("distance", [1e-4, -0.03, 0.7])

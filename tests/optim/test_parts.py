@@ -83,7 +83,7 @@ def damping_of(a, g, given=None, before=None, part=1, linear=()):
     earlier = {"w": Kronecker(a if before is None else before, g)}
     rows = jnp.full(1, 12.0)  # The inputs' share is √(3 / 12).
     roles = Roles(linear=linear)
-    evidence = Evidence(earlier, jnp.array(1.0), 1.0, jnp.array(7.0), rows, part, roles, {}, {})
+    evidence = Evidence(earlier, jnp.array(1.0), 1.0, jnp.array(7.0), rows, part, roles, {}, {}, {})
     shifts, damping = Damping(given).choose(STACKS, {"w": Kronecker(a, g)}, 3, evidence)
     return shifts["w"].a[0], shifts["w"].g[0], damping
 

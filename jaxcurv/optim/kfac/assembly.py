@@ -109,7 +109,7 @@ class Scaling:
         if not plan.layout.blocks and not plan.layout.diagonals:
             raise ValueError(
                 "None of this optimizer's parameters has curvature. Select with wrt, and do not "
-                "freeze, at least one on which the loss depends."
+                "freeze, at least one on which an example's loss depends."
             )
         return plan
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxcurv._tracing import views
 from jaxcurv._tracing.constants import exponent, literal
-from jaxcurv._tracing.graph import Node, Op, behind, walk
+from jaxcurv._tracing.graph import Node, Op, behind, has_derivative, walk
 from jaxcurv._tracing.model import Model
 
 _PARTS = {"slice", "split", "unstack"}
@@ -51,7 +51,7 @@ def entries(model: Model) -> dict[str, np.ndarray]:
         return {}
     outputs = [x.emit.inputs[0] for x in model.marks]
     numerators = [op.inputs[0] for op in poles if op.name == "div"]
-    others = reached([*outputs, *numerators], lambda x: x.op not in poles)
+    others = reached([*outputs, *numerators], lambda x: x.op not in poles and has_derivative(x))
     masks = {x.source: np.zeros(model.params[x.source].shape, bool) for x in found}
     for group, flag in (found, True), (others, False), (positive, True):
         for part in (x for x in group if x.source in masks):
