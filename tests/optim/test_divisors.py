@@ -11,7 +11,7 @@ from jax import lax
 import jaxcurv
 from jaxcurv._estimation.options import Options
 from jaxcurv.optim.kfac import divisors
-from tests.optim.problems import mlp, new_layers, train, trainer
+from tests.optim.problems import mlp, new_layers, stepper, train, trainer
 
 POLES = {
     "quotient": lambda z, s: z / s,
@@ -129,3 +129,25 @@ def test_box_and_coxs_power_passes_zero():
     start = {"power": jnp.ones(()), "mean": jnp.zeros(()), "scale": jnp.zeros(())}
     found = train(jaxcurv.kfac(loss, (y,), schedule=lambda n: 1 - n / 400), 400, loss, start, (y,))
     assert found[0]["power"] == pytest.approx(scipy.stats.boxcox(y)[1], abs=0.02)
+
+
+@pytest.mark.slow
+def test_a_policys_deviation_narrows_and_stays_positive():
+    def loss(p, x, noise):
+        mean = mlp(p["net"], x)
+        action = lax.stop_gradient(mean + p["s"] * noise)
+        log_density = jax.scipy.stats.norm.logpdf(action, mean, p["s"]).sum(1)
+        return jaxcurv.losses.score_function(log_density, (action - x[:, :1])[:, 0] ** 2).mean()
+
+    rng = np.random.default_rng(0)
+    x, noise = (np.float32(rng.normal(size=(300, 64, n))) for n in (4, 1))
+    params = {"net": new_layers(rng, 4, 1), "s": jnp.ones(())}
+    tx = jaxcurv.kfac(loss, (x[0], noise[0]))
+
+    def step(carry, batch):
+        carry, _ = stepper(tx, loss)(carry, batch)
+        return carry, carry[0]["s"]
+
+    (found, _), deviations = lax.scan(step, (params, tx.init(params)), (x, noise))
+    assert deviations.min() > 0 and deviations[-1] < 0.1
+    np.testing.assert_allclose(found["net"][0][0][:, 0], [1, 0, 0, 0], atol=0.05)

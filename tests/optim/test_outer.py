@@ -177,15 +177,18 @@ def test_a_parameter_that_only_decays_is_still_refused():
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["shard_map", "explicit"])
 def test_several_devices_take_the_steps_of_one(how):
-    x, y, params = X[:10], Y[:10], {"net": NETWORK, "s": jnp.zeros(())}
-    run = trainer(weighted)
+    def loss(p, x, y):
+        return squares(p["net"], x, y) / (2 * p["s"] ** 2) + jnp.log(p["s"])
+
+    x, y, params = X[:10], Y[:10], {"net": NETWORK, "s": jnp.float32(0.03)}
+    run = trainer(loss)
     expected = run(params, x, y)[0]
     kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
     mesh, split = jax.make_mesh((2,), ("data",), (kind,)), PartitionSpec(None, "data")
     if how == "shard_map":
-        tx = jaxcurv.kfac(weighted, (x[0], y[0]), axis_name="data", mode="exact")
-        expected = trainer(weighted, mode="exact")(params, x, y)[0]
-        step = stepper(tx, lambda *x: lax.pmean(weighted(*x), "data"))
+        tx = jaxcurv.kfac(loss, (x[0], y[0]), axis_name="data", mode="exact")
+        expected = trainer(loss, mode="exact")(params, x, y)[0]
+        step = stepper(tx, lambda *x: lax.pmean(loss(*x), "data"))
         specs = {"in_specs": (PartitionSpec(), split, split), "out_specs": PartitionSpec()}
         run = jax.jit(
             jax.shard_map(lambda p, *x: lax.scan(step, (p, tx.init(p)), x)[0], mesh=mesh, **specs)

@@ -253,7 +253,7 @@ class ScoredRate(ChosenRate):
     def _radius(
         self, stacks: Stacks, roles: Roles, proposal: Proposal, gain: Array, stride: Array
     ) -> Array:
-        return steps.RUNAWAY_RADIUS * stride
+        return jnp.full_like(proposal.rows, steps.RUNAWAY_RADIUS) * stride
 
     def _contrast(self, stacks: Stacks, roles: Roles, proposal: Proposal, gain: Array) -> Array:
         """No row needs to stand out: each gets the whole radius."""

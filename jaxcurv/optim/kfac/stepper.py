@@ -139,12 +139,14 @@ class Stepper:
         )
 
     def _short_of_poles(self, steps: Named, weights: Named, radius: Array) -> Named:
-        """The `steps` of the `divisors`, of which no entry loses more than the share `radius`."""
+        """The `steps` of the `divisors`, of which no entry loses over the share `radius`, or half."""
         stacks, masks, found = self.stacks, self.roles.divisors, {}
         for k, own in stacks.split(stacks.among(masks)).items():
             if own.any():
                 w = stacks.gather({x: y * masks.get(x, 0) for x, y in weights.items()})[k]
-                most = (-stacks.split(radius)[k][:, None] * w).astype(steps[k].dtype)
+                most = (-stacks.split(radius.clip(max=1 / 2))[k][:, None] * w).astype(
+                    steps[k].dtype
+                )
                 found[k] = jnp.where(steps[k] * jnp.sign(most) > abs(most), most, steps[k])
         return found
 
