@@ -5,6 +5,7 @@ Those are learned weights of terms, a noise level outside the sum, or a prior's 
 
 from collections.abc import Collection
 
+from jaxcurv._core import compat
 from jaxcurv._tracing.constants import literal
 from jaxcurv._tracing.graph import CONTROL_FLOW, Node, downstream, needed, walk
 from jaxcurv._tracing.linearity import has_custom_vjp
@@ -21,10 +22,13 @@ def users(model: Model, names: Collection[str]) -> list[Term]:
 def among(model: Model, unused: Collection[str]) -> list[str]:
     """Those among the parameters on which no marked or recognised loss depends."""
     found = {name: own for name in unused if (own := users(model, [name]))}
-    if model.any_loss or not found:
-        return list(found)
+    if not found:
+        return []
     ops = list(walk(model.program.ops))
     later = downstream(ops, (x.op.outputs[0] for x in model.marks))
+    hiding = [op for op in ops if op.name not in CONTROL_FLOW]
+    if model.any_loss:  # Then only a call that was not entered can still hold examples' losses.
+        hiding = [op for op in hiding if len(set(compat.primitives_within(op.eqn))) > 1]
 
     def is_data(node: Node) -> bool:
         own = node in model.batched or (node not in model.dependent and literal(node) is None)
@@ -32,7 +36,7 @@ def among(model: Model, unused: Collection[str]) -> list[str]:
 
     def meets_data(name: str) -> bool:
         fed = downstream(ops, [model.params[name]])
-        readers = (op for op in ops if not op.bodies and not fed.isdisjoint(op.inputs))
+        readers = (op for op in hiding if not fed.isdisjoint(op.inputs))
         return any(is_data(x) for op in readers for x in op.inputs if x not in fed)
 
     return [k for k, own in found.items() if all(x.penalty for x in own) or not meets_data(k)]

@@ -37,6 +37,7 @@ OTHERS = {
     "log of a weight's size": lambda z, s: z * s + jnp.log(s**2 + 1e-8),
     "root of a weight's square": lambda z, s: z * s + jnp.sqrt(s * s + 1e-8),
     "norm": lambda z, s: z * s / jnp.linalg.norm(s),
+    "root of its positive part": lambda z, s: z * s + jnp.sqrt(jnp.maximum(s, 1e-8)),
     "sinc": lambda z, s: jnp.sin(s * z) / s,
     "annuity": lambda z, s: ((1 + s) ** z - 1) / s,
     "extreme value": lambda z, s: (1 + 1 / s) * jnp.log(1 + s * z),

@@ -145,6 +145,17 @@ def test_a_network_under_an_unmarked_term_is_not_taken_for_weights_of_a_marked_o
         jaxcurv.kfac(loss, (X[0], Y[0])).init(params)
 
 
+def test_nor_is_one_whose_mean_loss_is_hidden_in_a_call():
+    hidden = jax.custom_jvp(absolute)
+    hidden.defjvp(lambda values, tangents: jax.jvp(absolute, values, tangents))
+
+    def loss(p, x, y):
+        return squares(p["net"], x, y) + hidden(p["other"], x, y)
+
+    with pytest.raises(ValueError, match=r"other/1/1\nOther terms do"):
+        jaxcurv.kfac(loss, (X[0], Y[0])).init({"net": LINEAR, "other": NETWORK})
+
+
 @pytest.mark.parametrize("distance", [1e-4, -0.03, 0.7])
 def test_the_measured_curvature_of_a_quadratic_is_within_a_factor_of_two(distance):
     curvatures = jnp.array([1e-3, 50])

@@ -67,10 +67,11 @@ def _singular(op: Op) -> Node | None:
 
 
 def _drops_signs(node: Node) -> bool:
+    """Whether it is not negative even if its operands are."""
     if (op := node.op) is None:
         return False
     squares = op.name == "mul" and all(literal(x) is None for x in op.inputs)
-    return squares or op.name == "abs" or (exponent(op) or 1) % 2 == 0
+    return squares or op.name in ("abs", "max", "clamp") or (exponent(op) or 1) % 2 == 0
 
 
 def _keeps_zeros(model: Model, node: Node) -> bool:

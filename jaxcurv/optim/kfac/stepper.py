@@ -139,7 +139,7 @@ class Stepper:
         )
 
     def _short_of_poles(self, steps: Named, weights: Named, radius: Array) -> Named:
-        """The `steps` of the `divisors`, of which no entry loses over the share `radius`, or half."""
+        """The `steps` of the `divisors`, which lose at most the share `radius`, or half."""
         stacks, masks, found = self.stacks, self.roles.divisors, {}
         for k, own in stacks.split(stacks.among(masks)).items():
             if own.any():
