@@ -17,6 +17,14 @@ def second_derivative(x, w, b):
     return slope(slope(lambda x: jnp.sin(30 * (x @ w + b))))(x)
 
 
+def simulated(x, w, b):
+    velocity = x @ w + b
+    for _ in range(200):
+        velocity -= 0.01 * x
+        x += 0.01 * velocity
+    return x
+
+
 LAYERS = {
     "sine": (lambda x, w, b: jnp.sin(30 * (x @ w + b)), 30),
     "on the inputs": (lambda x, w, b: jnp.cos(30 * x @ w + b), 30),
@@ -26,6 +34,10 @@ LAYERS = {
     "by example": (lambda x, w, b: jax.vmap(lambda x: jnp.sin(30 * (w.T @ x + b)))(x), 30),
     "differentiated": (second_derivative, 30),
     "wavelet": (lambda x, w, b: (lambda h: jnp.cos(20 * h) * jnp.exp(-((9 * h) ** 2)))(x @ w), 20),
+    "modulated": (lambda x, w, b: jnp.sin(30 * (x @ w + x * b)), 30),
+    "times data": (lambda x, w, b: jnp.sin(x * (x @ w + b)), 1),
+    "residual branch": (lambda x, w, b: jnp.sin(b * (x + x @ w)), 1),
+    "simulated": (simulated, 1),
     "plain sine": (lambda x, w, b: jnp.sin(x @ w + b), 1),
     "steep softplus": (lambda x, w, b: jax.nn.softplus(100 * (x @ w + b)) / 100, 1),
     "soft cap": (lambda x, w, b: 15 * jnp.tanh((x @ w + b) / 15), 1),

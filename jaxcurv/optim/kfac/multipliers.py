@@ -4,8 +4,6 @@ Such weights are in another unit, and so is their trust region. Around any other
 tells no unit: `softplus(100 z) / 100` is nearly a ReLU, and `15 tanh(z / 15)` nearly `z`.
 """
 
-import collections
-import functools
 import math
 
 from jaxcurv._layers.linear import Tap
@@ -13,6 +11,7 @@ from jaxcurv._layers.plan import Plan
 from jaxcurv._tracing import views
 from jaxcurv._tracing.constants import literal
 from jaxcurv._tracing.graph import Node, Op, before, walk
+from jaxcurv._tracing.model import Model
 
 
 def of_layers(plan: Plan) -> dict[str, float]:
@@ -20,27 +19,13 @@ def of_layers(plan: Plan) -> dict[str, float]:
 
     It is infinite if the second is learned.
     """
-    readers: dict[Node, list[Op]] = collections.defaultdict(list)
-    for op in walk(plan.model.program.ops):
-        for node in dict.fromkeys(op.inputs):
-            readers[node].append(op)
-
-    @functools.cache
-    def frequency(node: Node) -> float:
-        """The largest factor on a way into a sine, or 0 if there is none."""
-        return max((through(op, node) for op in readers[node]), default=0)
-
-    def through(op: Op, node: Node) -> float:
-        if op.name in ("sin", "cos"):
-            return 1
-        later = (own := _factor(op, node)) and max(map(frequency, op.outputs))
-        return own * later if later else 0
+    frequencies = _frequencies(plan.model)
 
     def of_use(tap: Tap) -> float:
         if tap.partner or tap.lookup:
             return 1
         found = abs(math.prod((literal(node) or 1) ** power for node, power in tap.scale))
-        if not (later := frequency(tap.op.outputs[0])):
+        if not (later := frequencies.get(tap.op.outputs[0])):
             return found
         made = before(tap.op.inputs[1 - tap.operand], "reshape", "convert_element_type").op
         on_inputs = [literal(x) or 1 for x in made.inputs] if made and made.name == "mul" else []
@@ -53,11 +38,28 @@ def of_layers(plan: Plan) -> dict[str, float]:
     return {name: x for name, x in found.items() if not 1 / 2 <= x <= 2}
 
 
-def _factor(op: Op, node: Node) -> float:
-    """That by which `op` multiplies `node`, or 0 if it does more than scale, shift or rearrange."""
-    others = [literal(x) for x in op.inputs if x is not node]
-    if op.name in (*views.RULES, "neg", "add", "sub"):
+def _frequencies(model: Model) -> dict[Node, float]:
+    """For each value that enters a sine, but for factors and shifts, the largest such factor."""
+    found: dict[Node, float] = {}
+    for op in reversed(list(walk(model.program.ops))):
+        later = max((found.get(x, 0) for x in op.outputs), default=0)
+        if op.name in ("sin", "cos"):
+            found[op.inputs[0]] = max(found.get(op.inputs[0], 0), 1)
+        for node in op.inputs if later else ():
+            found[node] = max(found.get(node, 0), _through(model, op, node, later))
+    return found
+
+
+def _through(model: Model, op: Op, node: Node, later: float) -> float:
+    """The factor on an operand, given the `later` one on the result; 0 past any other operation."""
+    others = [x for x in op.inputs if x is not node]
+    if op.name in ("add", "sub") and model.batched.issuperset(op.inputs) and later == math.inf:
+        # A residual branch may start at zero, and then its weights tell no unit.
         return 1
+    if op.name in (*views.RULES, "neg", "add", "sub"):
+        return later
     if others and (op.name == "mul" or (op.name == "div" and op.inputs[0] is node)):
-        return abs(others[0]) ** (1 if op.name == "mul" else -1) if others[0] else math.inf
+        if others[0] in model.dependent:
+            return math.inf
+        return later * abs(literal(others[0]) or 1) ** (1 if op.name == "mul" else -1)
     return 0
