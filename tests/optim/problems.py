@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxcurv
 from jaxcurv.losses import softmax_cross_entropy_with_integer_labels as cross_entropy
@@ -80,6 +81,24 @@ def trainer(loss, **options):
         return params, losses
 
     return run
+
+
+def on_two_devices(how, loss, params, *batches, **options):
+    """`trainer`'s last parameters with split batches, by "shard_map" or on an "explicit" mesh."""
+    kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
+    mesh, split = jax.make_mesh((2,), ("data",), (kind,)), PartitionSpec(None, "data")
+    run = trainer(loss, **options)
+    if how == "shard_map":
+        tx = jaxcurv.kfac(loss, tuple(x[0] for x in batches), axis_name="data", **options)
+        step = stepper(tx, lambda *x: jax.lax.pmean(loss(*x), "data"))
+
+        def train(params, *batches):
+            return jax.lax.scan(step, (params, tx.init(params)), batches)[0]
+
+        specs = PartitionSpec(), *[split] * len(batches)
+        run = jax.jit(jax.shard_map(train, mesh=mesh, in_specs=specs, out_specs=PartitionSpec()))
+    with jax.set_mesh(mesh):
+        return run(params, *jax.device_put(batches, NamedSharding(mesh, split)))[0]
 
 
 def flat(tree):

@@ -152,8 +152,8 @@ def shift(counts, wanted=True):
 
     start = np.zeros(2, "f")
     model = Options(loss).plan(start, (np.float32(counts),)).model
-    given = {"params": jnp.asarray(start)}, jnp.asarray(wanted), jnp.int32(99), counts.size, None
-    return offsets.shifts(model, *given)["params"]
+    section = offsets.Section(model, {"params": jnp.asarray(start)}, None)
+    return offsets.shifts(section, jnp.asarray(wanted), jnp.int32(99), counts.size)["params"]
 
 
 def test_a_log_rate_goes_most_of_the_way_to_the_log_of_the_mean_count():

@@ -5,12 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxcurv
 from jaxcurv._estimation.options import Options
 from jaxcurv.optim.kfac import outer
-from tests.optim.problems import flat, mlp, stepper, train, trainer
+from tests.optim.problems import flat, mlp, on_two_devices, stepper, train, trainer
 from tests.optim.test_unrecognised import LINEAR, NETWORK, X, Y, absolute
 
 
@@ -192,18 +191,7 @@ def test_several_devices_take_the_steps_of_one(how):
         return squares(p["net"], x, y) / (2 * p["s"] ** 2) + jnp.log(p["s"])
 
     x, y, params = X[:10], Y[:10], {"net": NETWORK, "s": jnp.float32(0.03)}
-    run = trainer(loss)
-    expected = run(params, x, y)[0]
-    kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
-    mesh, split = jax.make_mesh((2,), ("data",), (kind,)), PartitionSpec(None, "data")
-    if how == "shard_map":
-        tx = jaxcurv.kfac(loss, (x[0], y[0]), axis_name="data", mode="exact")
-        expected = trainer(loss, mode="exact")(params, x, y)[0]
-        step = stepper(tx, lambda *x: lax.pmean(loss(*x), "data"))
-        specs = {"in_specs": (PartitionSpec(), split, split), "out_specs": PartitionSpec()}
-        run = jax.jit(
-            jax.shard_map(lambda p, *x: lax.scan(step, (p, tx.init(p)), x)[0], mesh=mesh, **specs)
-        )
-    with jax.set_mesh(mesh):
-        found = run(params, *jax.device_put((x, y), NamedSharding(mesh, split)))[0]
+    options = {"mode": "exact"} if how == "shard_map" else {}
+    expected = trainer(loss, **options)(params, x, y)[0]
+    found = on_two_devices(how, loss, params, x, y, **options)
     np.testing.assert_allclose(flat(found), flat(expected), atol=1e-3)

@@ -7,11 +7,10 @@ import optax
 import pytest
 import scipy.stats
 from jax import lax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxcurv
 from tests.optim import tasks
-from tests.optim.problems import flat, mlp, new_layers, stepper, train, trainer
+from tests.optim.problems import flat, mlp, new_layers, on_two_devices, stepper, train, trainer
 
 _rng = np.random.default_rng(0)
 X = np.float32(_rng.normal(size=(400, 64, 4)))
@@ -269,18 +268,7 @@ def test_a_state_goes_on_with_batches_of_other_lengths():
 def test_several_devices_take_the_steps_of_one(how):
     x, y = X[:10], Y[:10]
     expected = trainer(absolute)(NETWORK, x, y)[0]
-    kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
-    mesh, split = jax.make_mesh((2,), ("data",), (kind,)), PartitionSpec(None, "data")
-    run = trainer(absolute)
-    if how == "shard_map":
-        tx = jaxcurv.kfac(absolute, (x[0], y[0]), axis_name="data")
-        step = stepper(tx, lambda *x: lax.pmean(absolute(*x), "data"))
-        specs = {"in_specs": (PartitionSpec(), split, split), "out_specs": PartitionSpec()}
-        run = jax.jit(
-            jax.shard_map(lambda p, *x: lax.scan(step, (p, tx.init(p)), x)[0], mesh=mesh, **specs)
-        )
-    with jax.set_mesh(mesh):
-        found = run(NETWORK, *jax.device_put((x, y), NamedSharding(mesh, split)))[0]
+    found = on_two_devices(how, absolute, NETWORK, x, y)
     np.testing.assert_allclose(flat(found), flat(expected), atol=1e-3)
 
 

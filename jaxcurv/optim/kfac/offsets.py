@@ -46,26 +46,18 @@ class _Search(NamedTuple):
     found: Array
 
 
-def shifts(
-    model: Model,
-    start: Named,
-    wanted: Array,
-    count: Array,
-    terms: int,
-    axis_name: replicas.AxisName,
-) -> Named:
-    """From the offsets' `start` toward the batch's least loss, if that is `wanted` and far.
+def shifts(section: Section, wanted: Array, count: Array, terms: int) -> Named:
+    """From the offsets' start toward the batch's least loss, if that is `wanted` and far.
 
     It is far unless the slope halfway there is 10% to 90% of the first. A quadratic's is half.
     """
-    section = Section(model, start, axis_name)
     loss, slope = section.measure(0 * section.origin)
     move = _minima(lambda x: section.measure(x)[1], slope, wanted)
     lower, halfway = section.measure(move / 2)
     left = (halfway @ move) / (slope @ move)
     far = (lower < loss) & (abs(left - 1 / 2) > 1 / 2 - 1 / DECADE)
     far &= jnp.mean(move != 0) >= 1 / 2
-    share = first_share(count, terms / max(x.size for x in start.values()))
+    share = first_share(count, terms / max(x.size for x in section.start.values()))
     return section.unravel(jnp.where(far, share * move, 0))
 
 

@@ -42,20 +42,12 @@ def curvature(model: Model, names: Collection[str], axis_name: replicas.AxisName
     return section.unravel(lax.stop_gradient(abs(found.slope / found.move)))
 
 
-def shifts(
-    model: Model,
-    start: Named,
-    wanted: Array,
-    count: Array,
-    terms: int,
-    axis_name: replicas.AxisName,
-) -> Named:
+def shifts(section: Section, wanted: Array, count: Array, terms: int) -> Named:
     """If `wanted`, moves toward its minimum each entry that starts on a steep wall of the loss.
 
     A noise level far below the residuals does. The factors of its first steps would be too large by
     powers of ten, and linger. A prior's scale that slopes toward zero does not, and is left alone.
     """
-    section = Section(model, start, axis_name)
     most = 2 * jnp.finfo(section.origin.dtype).nmant
     loss, slope, past, falls, _ = _search(section, most, wanted)
     move = jnp.where(wanted & ~falls, past / 2, 0)

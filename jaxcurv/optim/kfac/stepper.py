@@ -140,13 +140,14 @@ class Stepper:
 
     def _short_of_poles(self, steps: Named, weights: Named, radius: Array) -> Named:
         """The `steps` of the `divisors`, which lose at most the share `radius`, or half."""
-        stacks, masks, found = self.stacks, self.roles.divisors, {}
+        if not (masks := self.roles.divisors):
+            return {}
+        stacks, found = self.stacks, {}
+        entries = stacks.gather({k: x * masks.get(k, 0) for k, x in weights.items()})
+        shares = stacks.split(radius.clip(max=1 / 2))
         for k, own in stacks.split(stacks.among(masks)).items():
             if own.any():
-                w = stacks.gather({x: y * masks.get(x, 0) for x, y in weights.items()})[k]
-                most = (-stacks.split(radius.clip(max=1 / 2))[k][:, None] * w).astype(
-                    steps[k].dtype
-                )
+                most = (-shares[k][:, None] * entries[k]).astype(steps[k].dtype)
                 found[k] = jnp.where(steps[k] * jnp.sign(most) > abs(most), most, steps[k])
         return found
 

@@ -139,7 +139,8 @@ class Trial:
         shifts, reset = dict(old.shifts), shares.any
         for search, names in self._searched.items():
             own, wanted = {k: self.at.weights[k] for k in sorted(names)}, first & ~reset
-            shifts |= search(model, own, wanted, self.at.count, self.roles.terms, axis_name)
+            section = offsets.Section(model, own, axis_name)
+            shifts |= search(section, wanted, self.at.count, self.roles.terms)
             reset |= jnp.stack([shifts[k].any() for k in own]).any()
         refused = step.good & ~first & before.refuses(size, after - loss)
         feedback = keep_unless(refused, before.halved(), new.feedback)
