@@ -24,6 +24,13 @@ if not os.getenv("XLA_DEFAULTS"):
         FLAGS.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join(FLAGS).strip()
 
+# Several workers share one GPU.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+ON_CPU = jax.default_backend() == "cpu"
+if not ON_CPU:
+    # The tests' own answers need it. `benchmarks.device` checks the device's default.
+    jax.config.update("jax_default_matmul_precision", "highest")
+
 # JAX's caches hold millions of objects, which the collector would otherwise visit again and again.
 gc.set_threshold(100_000, 20, 100)
 
@@ -42,6 +49,8 @@ def pytest_collection_modifyitems(items):
     seen = collections.Counter()
     for item in items:
         item.runtest = functools.partial(call_with_room, item.runtest)
+        if not ON_CPU and (item.get_closest_marker("cpu") or "round_products" in item.fixturenames):
+            item.add_marker(pytest.mark.skip("The default backend is not the CPU."))
         if mark := item.get_closest_marker("slow_after"):
             seen[item.function] += 1
             if seen[item.function] > mark.args[0]:

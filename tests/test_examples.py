@@ -54,6 +54,7 @@ def test_the_autoencoder_says_how_to_get_its_data(tmp_path):
         autoencoder.main(["--data", str(tmp_path)])
 
 
+@pytest.mark.cpu
 def test_the_fully_sharded_transformer_learns_with_an_eighth_of_its_state_on_a_device(capsys):
     fully_sharded.train(21, None)
     share, first, last = capsys.readouterr().out.splitlines()
@@ -80,6 +81,7 @@ def in_two_processes(steps, checkpoints):
     return [float(output.split(b"loss")[-1].split()[0]) for output in outputs]
 
 
+@pytest.mark.cpu
 def test_two_processes_match_one_and_resume_on_another_number_of_devices(tmp_path, x64):
     # In float32, sums in another order would hide a small fault behind their rounding.
     devices = jax.devices("cpu")

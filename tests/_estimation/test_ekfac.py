@@ -56,6 +56,7 @@ def test_random_mode_projects_the_fisher_of_the_same_draws():
     assert_is_projection(jaxcurv.ekfac(loss_fn, PARAMS, X, Y, **options), fisher)
 
 
+@pytest.mark.cpu
 def test_replicas_and_ragged_batches_match_one_large_batch():
     def product(*args, **options):
         one_layer = l2(lambda w, x: jnp.tanh(x @ w))

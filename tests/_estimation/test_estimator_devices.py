@@ -81,6 +81,7 @@ MAPS = {
 }
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "axis_name", "mode", "sharing"),
@@ -97,6 +98,7 @@ def test_replicas_match_one_large_batch(name, axis_name, mode, sharing):
     assert_close(dense(actual), dense(on_one_device(mode, sharing)))
 
 
+@pytest.mark.cpu
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("axis_type", "mode", "sharing"),
@@ -117,6 +119,7 @@ def test_sharded_batch_and_parameters_under_jit_match_one_device(axis_type, mode
     assert_close(actual, on_one_device(mode, sharing))
 
 
+@pytest.mark.cpu
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", ["vmap", "shard_map"])
 @pytest.mark.parametrize("mode", ["gradients", "curvature_prop"])
@@ -127,6 +130,7 @@ def test_each_replica_draws_its_own_noise(name, mode):
     assert np.linalg.matrix_rank(np.asarray(f(normal(1, 16), np.ones((4, 1)), np.ones(4)))[0]) == 4
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.parametrize("explicit", [False, True])
 def test_losses_in_branches_are_sharded_like_their_batch(explicit):

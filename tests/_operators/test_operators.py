@@ -245,6 +245,7 @@ def on_one_device():
     return jax.jit(products)(X, Y)
 
 
+@pytest.mark.cpu
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("kind", ["pmap", "vmap", "shard_map", "unchecked"])
 def test_replicas_match_one_large_batch(kind):
@@ -267,6 +268,7 @@ def test_replicas_match_one_large_batch(kind):
         assert_close(actual, expected)
 
 
+@pytest.mark.cpu
 def test_solves_and_eigenpairs_run_inside_shard_map():
     def run(f, check_vma):
         mesh = jax.make_mesh((4,), ("i",), (AxisType.Auto,))
@@ -280,6 +282,7 @@ def test_solves_and_eigenpairs_run_inside_shard_map():
     assert_close(flat(x), np.linalg.solve(answers()[1] + np.eye(18), flat(V)))
 
 
+@pytest.mark.cpu
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_batches_and_parameters_need_no_axis_name(axis_type):

@@ -98,6 +98,7 @@ def test_a_posterior_is_the_twins(name):
         assert_close(plain.loss, twin.loss)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("name", ["softmax", "squares"])
 def test_replicas_average_their_plain_losses(name):
     estimate = functools.partial(jaxcurv.fisher_estimator, mode="empirical")

@@ -116,6 +116,7 @@ def replicate(kind, f):
 MAPS = ["vmap", "pmap", "shard_map", "unchecked", "two axes"]
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("kind", MAPS)
 def test_uneven_replicas_match_one_device_in_value_and_gradient(kind):
     (params, stats), x = layer(3), normal(8, 4, 3) + normal(8, 1, 1)
@@ -137,6 +138,7 @@ def test_uneven_replicas_match_one_device_in_value_and_gradient(kind):
     assert_allclose(np.asarray(grads)[mask], whole, atol=1e-4)
 
 
+@pytest.mark.cpu
 def test_replicas_hold_identical_statistics_after_100_steps_and_after_a_nan():
     (params, stats), xs = layer(3), normal(8, 100, 2, 3)
     xs[5, 50, 0, 0] = np.nan
@@ -151,6 +153,7 @@ def test_replicas_hold_identical_statistics_after_100_steps_and_after_a_nan():
         assert_array_equal(leaf, np.broadcast_to(leaf[0], leaf.shape))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_jit_on_a_sharded_batch_matches_one_device(axis_type):
     mesh = jax.make_mesh((4, 2), ("i", "j"), (axis_type,) * 2)

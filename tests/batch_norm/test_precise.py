@@ -354,6 +354,7 @@ def test_bad_input_is_named_and_leaves_the_statistics_alone(change, message):
     assert_array_equal(STATS[:2], [np.zeros(3), np.ones(3)])
 
 
+@pytest.mark.cpu
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("kind", MAPS)
 def test_uneven_replicas_pool_all_rows_and_fail_together(kind):
@@ -388,6 +389,7 @@ def test_uneven_replicas_pool_all_rows_and_fail_together(kind):
     assert np.isnan(update(xs, masks)[0][:2]).all()
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("estimator", ["average", "population"])
 def test_synchronised_layers_give_replicated_statistics_of_the_whole_batches(estimator):
     mesh = jax.make_mesh((4,), ("i",), (AxisType.Auto,))
@@ -402,6 +404,7 @@ def test_synchronised_layers_give_replicated_statistics_of_the_whole_batches(est
     assert_allclose(update(xs)[:2], expected(xs[:4], estimator, ddof=1), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.cpu
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("features", [None, "j"])
@@ -415,6 +418,7 @@ def test_sharded_batches_and_statistics_match_one_device(axis_type, features):
     assert_allclose(new[:2], expected(BATCHES[:2], "population"), rtol=1e-5)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("kind", ["shard_map", "pmap"])
 def test_traced_stacks_of_unsynchronised_replicas_pool_all_rows(kind):
     xs = normal(8, 3, 4, 3) + normal(8, 3, 1, 1)

@@ -216,6 +216,7 @@ def test_long_sequences_lose_only_the_rounding_of_their_dtype(dtype, tolerance):
     assert_close(np.float64(grads[0][0]["forward"]["b_ih"])[7], expected, tolerance)
 
 
+@pytest.mark.cpu
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("kind", ["shard_map", AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_batch_matches_one_device_and_is_never_gathered(kind):

@@ -13,6 +13,7 @@ from jaxcurv._tracing.graph import build
 from tests.optim.problems import PARAMS, X, Y, loss_fn, stepper
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 def test_another_shape_of_layer_adds_few_kernels():
     def count(depth):
@@ -72,6 +73,7 @@ def test_a_restored_state_does_not_compile_the_step_again(tmp_path, caplog):
         assert compilations(checkpointer.restore(tmp_path / "run", committed)) == 0
 
 
+@pytest.mark.cpu
 def test_a_step_between_refreshes_copies_no_large_factor():
     def loss(params, x):
         return jaxcurv.losses.l2_loss(jnp.tanh(x @ params[0]) @ params[1]).mean()

@@ -82,6 +82,7 @@ def the_same_everywhere(stacked):
     return first
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "count"), [("pmap", 4), ("vmap", 4), ("checked", 8), ("unchecked", 4), ("two axes", 8)]
@@ -91,6 +92,7 @@ def test_replicas_match_one_large_batch(how, count):
     assert_like_one_device(*the_same_everywhere(found))
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 def test_replicas_stay_identical_for_100_random_steps_with_a_nan_on_one():
     xs = np.stack([X] * 102)
@@ -101,6 +103,7 @@ def test_replicas_stay_identical_for_100_random_steps_with_a_nan_on_one():
     assert loss_fn(params, X, Y) < 0.5 * loss_fn(PARAMS, X, Y)
 
 
+@pytest.mark.cpu
 def test_a_nan_that_only_one_replicas_factors_see_stops_them_all():
     tx = jaxcurv.scale_by_kfac(loss_fn, (X, Y), axis_name="i")
     x = X.reshape(4, 8, 4).copy()
@@ -114,6 +117,7 @@ def test_a_nan_that_only_one_replicas_factors_see_stops_them_all():
     assert not flat(updates).any()
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_plain_jit_with_sharded_batch_and_parameters_matches_one_device(kind):
@@ -133,6 +137,7 @@ def test_plain_jit_with_sharded_batch_and_parameters_matches_one_device(kind):
     assert_like_one_device(*jax.device_get(found[:2]))
 
 
+@pytest.mark.cpu
 def test_factors_cross_replicas_only_when_they_are_refreshed():
     tx = exact("i")
 
@@ -155,6 +160,7 @@ def test_factors_cross_replicas_only_when_they_are_refreshed():
     assert not re.search(collective, every_step)
 
 
+@pytest.mark.cpu
 def test_each_replicas_inversions_fall_as_replicas_grow():
     factors = [jnp.ones((1, 24, 24))] * 16
 
@@ -167,6 +173,7 @@ def test_each_replicas_inversions_fall_as_replicas_grow():
     assert [operations(count) for count in (1, 2, 4, 8)] == [16, 8, 4, 2]
 
 
+@pytest.mark.cpu
 def test_factors_of_different_sizes_go_to_different_replicas(monkeypatch):
     def whose(matrices):
         return jnp.zeros_like(matrices) + lax.axis_index("i")

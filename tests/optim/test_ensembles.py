@@ -35,6 +35,7 @@ def trained(optimizer, member):
     return lax.scan(step, (params, tx.init(params)), length=3)[0][0]
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [jaxcurv.kfac, jaxcurv.natural_gradient])
 def test_each_device_trains_a_member_of_its_own(optimizer):

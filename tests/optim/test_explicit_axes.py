@@ -60,6 +60,7 @@ def trained(optimizer, head, options, own=None):
     return jax.device_get(params)
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "head", "options"),

@@ -179,6 +179,7 @@ def test_weights_of_low_precision_are_not_rounded_to_zero():
     assert shares.min() > 0.5 and shares.max() < 4
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 def test_replicas_and_a_mesh_scale_as_one_device_does():
     start, x, y = layers(4, 8, 1), X[:2] * UNITS, Y[:2]

@@ -301,6 +301,7 @@ def test_the_derivative_is_that_of_the_minimum(upper, mode):
     assert_close(slopes(np.stack([given, given]))[1], expected, 1e-5)
 
 
+@pytest.mark.cpu
 @pytest.mark.slow_after(0)
 @pytest.mark.parametrize("way", ["points", "vmap", "shard_map", "groups"])
 def test_fits_are_the_same_on_a_mesh_and_in_groups(way):
@@ -319,6 +320,7 @@ def test_fits_are_the_same_on_a_mesh_and_in_groups(way):
     assert_close(found, by_scipy(ys[-1]), 1e-7)
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 def test_sharded_parameters_are_fitted_and_stay_sharded():
     def loss(p, x, y):
@@ -332,6 +334,7 @@ def test_sharded_parameters_are_fitted_and_stay_sharded():
     assert_close(np.vstack([w, b]), np.linalg.lstsq(np.c_[x, np.ones(20)], y)[0], 1e-7)
 
 
+@pytest.mark.cpu
 def test_a_loss_that_sums_over_replicas_is_refused():
     def fit(y):
         return jaxcurv.minimize(lambda p: jax.lax.psum(jnp.sum((p - y) ** 2), "d"), 0.0).params

@@ -38,6 +38,7 @@ def dense_step(x, z, rate, damping):
 
 
 # Ten rows are fewer than the 15 parameters, and 18 are more.
+@pytest.mark.cpu
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("examples", "max_size", "how"),

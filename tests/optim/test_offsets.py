@@ -114,6 +114,7 @@ def test_an_outlier_in_the_first_batch_does_not_undo_a_fitted_log_rate():
     assert (losses - (np.exp(z) - y * z).mean(1)).max() < 2
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 def test_replicas_and_a_mesh_find_the_log_rates_that_one_device_does():
     def loss(layers, x, y):

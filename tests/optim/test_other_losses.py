@@ -90,6 +90,7 @@ def test_a_slight_recognised_term_does_not_set_the_steps_length():
         assert losses[-100:].mean() < 1.2 * LEAST
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 def test_replicas_and_a_mesh_make_up_for_missing_curvature_as_one_device_does():
     def loss(p, x, y):

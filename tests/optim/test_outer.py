@@ -184,6 +184,7 @@ def test_a_parameter_that_only_decays_is_still_refused():
         jaxcurv.kfac(loss, (X[0], Y[0])).init(params)
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["shard_map", "explicit"])
 def test_several_devices_take_the_steps_of_one(how):

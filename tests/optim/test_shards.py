@@ -50,6 +50,7 @@ def on_one_device():
     return jax.device_get(step(*step(PARAMS, TX.init(PARAMS), X), X))
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_state_is_divided_and_the_steps_are_one_devices(kind, tmp_path):
@@ -76,6 +77,7 @@ def test_state_is_divided_and_the_steps_are_one_devices(kind, tmp_path):
     jax.tree.map(np.testing.assert_array_equal, restored, carry[1])
 
 
+@pytest.mark.cpu
 def test_state_of_replicated_parameters_stays_whole():
     with jax.set_mesh(mesh := mesh_of(4, AxisType.Auto)):
         params = jax.device_put(PARAMS, NamedSharding(mesh, P()))
@@ -84,6 +86,7 @@ def test_state_of_replicated_parameters_stays_whole():
     assert [share_of_one_device(state) for state in states] == [1, 1, 1]
 
 
+@pytest.mark.cpu
 def test_each_device_decomposes_its_share(monkeypatch):
     def whose(matrices):
         return matrices * jax.lax.axis_index("x")

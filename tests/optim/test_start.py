@@ -112,6 +112,7 @@ def test_the_layer_is_still_scaled_down_after_a_lucky_first_row():
     assert not outcome["blows up"] and not outcome["ends high"]
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 def test_replicas_scale_the_layer_as_one_device_does():
     x, y = X[:30], 1e-4 * Y[:30]

@@ -263,6 +263,7 @@ def test_a_state_goes_on_with_batches_of_other_lengths():
     assert abs(mlp(carry[0], X[0]) - MEAN[0]).mean() < 0.1
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["shard_map", "explicit"])
 def test_several_devices_take_the_steps_of_one(how):
