@@ -3,6 +3,7 @@ import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 
@@ -15,6 +16,8 @@ from tests.optim.problems import (
     flat,
     loss_fn,
     masked_loss,
+    mlp,
+    new_layers,
     stepper,
     train,
 )
@@ -76,6 +79,31 @@ def test_an_empty_batch_does_not_decay_the_statistics():
     assert_identical(after[1].curvature, before[1].curvature)
     assert np.isfinite(flat(after)).all()
     assert masked_loss(before[0], *GOOD) < masked_loss(PARAMS, *GOOD)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ready", [False, True])
+def test_a_task_may_pause_while_the_factors_are_renewed_in_every_step(ready):
+    rng = np.random.default_rng(0)
+    start = [new_layers(rng, 4, 16, 4) for _ in range(2)]
+
+    def loss(nets, x, weight):
+        first, second = (jnp.mean((mlp(net, x) - jnp.tanh(x)) ** 2) for net in nets)
+        return first + weight * second
+
+    tx = jaxcurv.kfac(loss, (X, 1.0), statistics_period=None if ready else 1)
+    estimate = jaxcurv.fisher_estimator(loss, "exact")
+
+    def step(carry, batch):
+        nets, state = carry
+        factors = estimate(nets, *batch).factors if ready else None
+        grads = jax.grad(loss)(nets, *batch)
+        updates, state = tx.update(grads, state, nets, loss_args=batch, factors=factors)
+        return (optax.apply_updates(nets, updates), state), loss(nets, X, 1.0)
+
+    batches = np.float32(rng.normal(size=(600, 64, 4))), np.repeat([1.0, 0.0, 1.0], [100, 400, 100])
+    both = jax.lax.scan(step, (start, tx.init(start)), batches)[1]
+    assert both[100:].max() < both[0] / 10
 
 
 def test_masked_rows_change_nothing_whatever_they_hold():

@@ -201,12 +201,23 @@ class Refresher:
             raised = functools.partial(stand_ins.raised, source.stacks)
             batch = replicated(raised, like=batch)(batch, slope, loss)
         update = replicated(self.running.update, like=(old, count, count, count))
-        new, sound, counts, rise = update(old, batch, slope, now.part)
+        new, sound, counts, rise = update(old, batch, slope, self._part(source, now))
         # A part of a batch enters the average slowly, so the next one comes sooner while it rises.
         sooner = rise.clip(1) ** (1 - now.part)
         later = _next(now, self.statistics_period, self.multiples[0], sooner)
         due = jnp.where(counts, later, state.statistics_due)
         return state._replace(**new._asdict(), statistics_due=due), sound
+
+    def _part(self, source: Source, now: Occasion) -> Any:
+        """What an estimate counts for: less if it comes sooner than any chosen period has it.
+
+        Else the factors of a task that pauses would vanish faster than its momentum, and its steps
+        would grow without bound.
+        """
+        period = 1 if source.ready else self.statistics_period
+        if period is None or self.multiples[0] == 1:
+            return now.part
+        return jnp.minimum(now.part, period / self.multiples[0])
 
 
 def _in_place(new: Curvature, old: Curvature) -> Curvature:
