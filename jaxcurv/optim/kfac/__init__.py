@@ -207,6 +207,8 @@ def kfac(
         decay: As in `scale_by_kfac`. With no `learning_rate`, a batch of fewer than 32 rows counts
             as that part of one: the factors keep `decay ** part`, and are refreshed more often.
             The part is at most `statistics_period / 4`, and a quarter for ready `factors`.
+            With a `learning_rate`, keep `decay` above `momentum ** statistics_period` if a task
+            may pause: its factors would vanish before its momentum, and its steps would grow.
         frozen: The parameters that get no update, no state and no curvature: a tree of booleans, a
             prefix of one, or a function of `params` that gives either.
 
