@@ -131,9 +131,10 @@ def test_spectra_and_solves_hold_at_any_scale_in_float32(scale):
         v = (size * normal(N)).astype(np.float32)
         x = spectrum.solve(op, v, 0.0, method=method).x
         assert_close(x, np.linalg.solve(dense.astype(float), v), 1e-3)
-    # This solution is beyond float32.
+    # This solution is beyond float32, by more where subnormal numbers may not be flushed.
+    beyond = scale if jax.default_backend() == "cpu" else scale**1.5
     with pytest.warns(RuntimeWarning, match="did not converge"):
-        assert not spectrum.solve(op, (normal(N) / scale**1.5).astype(np.float32), 0.0).converged
+        assert not spectrum.solve(op, (normal(N) / beyond).astype(np.float32), 0.0).converged
 
 
 def test_exact_factors_as_preconditioner_solve_in_one_step():
